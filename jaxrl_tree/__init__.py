@@ -1,0 +1,1 @@
+"""Online reinforcement learning that copes with change: behaviour trees, DHP and context discerners."""

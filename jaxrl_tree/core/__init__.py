@@ -1,0 +1,1 @@
+"""What the learners share: Gaussian algebra, small matrix kernels, the scanned loop, argument checks."""

@@ -1,0 +1,73 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+import importlib
+import math
+import numbers
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+
+def is_traced(value: Any) -> bool:
+    """Whether any leaf is known by shape only, as under `jit` or `vmap`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def array(name: str, value: Any, shape: tuple[int | None, ...]) -> Array:
+    """`value` as a float array of exactly this shape (None admits any length). Nothing is broadcast."""
+    try:
+        out = jnp.asarray(value if is_traced(value) else np.asarray(value, float), float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from None
+    if out.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, out.shape, strict=True)):
+        raise ValueError(f"{name} has shape {out.shape}, expected {str(shape).replace('None', 'n')}")
+    return out
+
+
+def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    """A static size within [low, high]."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        span = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a Python integer {span}, got {value!r}")
+    return int(value)
+
+
+def setting(
+    name: str, value: Any, low: float = 0.0, high: float = math.inf, *, positive: bool = False
+) -> Array:
+    """A finite scalar within [low, high], as a pytree leaf. Traced values are checked for shape only."""
+    out = array(name, value, ())
+    if not is_traced(value):
+        number = float(value)
+        if not (math.isfinite(number) and low <= number <= high) or (positive and number <= 0):
+            span = f"{'(' if positive else '['}{low:g}, {high:g}]"
+            raise ValueError(f"{name} must be a finite number in {span}, got {number:g}")
+    return out
+
+
+def bounds(low: Any, high: Any, size: int | None = None) -> tuple[Array, Array]:
+    """Finite vectors with low < high, at the precision in use."""
+    with jax.ensure_compile_time_eval():  # constants stay checkable inside a user's `jit`
+        low = array("low", low, (size,))
+        high = array("high", high, low.shape)
+    if not is_traced((low, high)):
+        for name, value in ("low", low), ("high", high):
+            if not np.isfinite(value).all():
+                raise ValueError(f"{name} must be finite, got {value}")
+        if (np.asarray(low) >= np.asarray(high)).any():
+            raise ValueError(f"low must be below high in every dimension, got low={low} and high={high}")
+    return low, high
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, naming the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        hint = f'install jaxrl_tree\'s `{extra}` extra: pip install ".[{extra}]" in its checkout'
+        raise ModuleNotFoundError(f"{error}; {hint}", name=error.name) from error

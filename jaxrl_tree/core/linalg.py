@@ -1,0 +1,115 @@
+"""Small matrix kernels in plain array operations.
+
+LAPACK calls, scatters and library matrix products would keep a loop from compiling as one kernel (see
+`fusion`). Multiplying and summing also stays at full float32 precision on GPUs. Leading axes broadcast.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+T = TypeVar("T")
+
+Vector = Float[Array, "*batch n"]
+Matrix = Float[Array, "*batch m n"]
+
+_UNROLL = 3  # past this size, unrolling costs more in compilation than it saves
+
+
+def repeat(count: int, body: Callable[[Any, T], T], carry: T) -> T:
+    """`lax.fori_loop` from 0, unrolled with Python indices when `count` is small."""
+    if count > _UNROLL:
+        return lax.fori_loop(0, count, body, carry)
+    for i in range(count):
+        carry = body(i, carry)
+    return carry
+
+
+def take(x: Array, index: Any, axis: int) -> Array:
+    """One entry along an axis, for an index known to be in range."""
+    if isinstance(index, int):
+        return lax.index_in_dim(x, index, axis % x.ndim, keepdims=False)
+    return lax.dynamic_index_in_dim(x, index, axis % x.ndim, keepdims=False, allow_negative_indices=False)
+
+
+def dot(a: Vector, b: Vector) -> Float[Array, "*batch"]:
+    """a'b."""
+    return (a * b).sum(-1)
+
+
+def matvec(a: Matrix, x: Vector) -> Vector:
+    """A x."""
+    return dot(a, x[..., None, :])
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B."""
+    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
+
+
+def outer(a: Vector, b: Vector) -> Matrix:
+    """a b'."""
+    return a[..., :, None] * b[..., None, :]
+
+
+def diagonal(a: Matrix) -> Vector:
+    """The diagonal of a square matrix, as a strided slice."""
+    n = a.shape[-1]
+    return lax.slice_in_dim(a.reshape(*a.shape[:-2], n * n), 0, n * n, n + 1, axis=a.ndim - 2)
+
+
+def solve_lower(factor: Matrix, b: Vector) -> Vector:
+    """L^-1 b, by forward substitution."""
+    n, pivots = factor.shape[-1], diagonal(factor)
+
+    def eliminate(j: Any, b: Array) -> Array:
+        solved = (take(b, j, -1) / take(pivots, j, -1))[..., None]
+        return jnp.where(jnp.arange(n) > j, b - take(factor, j, -1) * solved, b)
+
+    b = jnp.broadcast_to(b, jnp.broadcast_shapes(b.shape, pivots.shape))
+    return repeat(n - 1, eliminate, b) / pivots
+
+
+def cholesky(covariance: Matrix, floor: Array | float = 0.0) -> Matrix:
+    """The lower factor, with every pivot (a conditional standard deviation) at least `floor`."""
+    rows = jnp.arange(covariance.shape[-1])
+
+    def eliminate(j: Any, work: Array) -> Array:
+        column = take(work, j, -1)
+        pivot = jnp.sqrt(jnp.maximum(take(column, j, -1), floor**2))[..., None]
+        below = jnp.where(rows > j, column / pivot, 0)
+        return jnp.where(rows == j, jnp.where(rows == j, pivot, below)[..., None], work - outer(below, below))
+
+    return repeat(len(rows), eliminate, covariance)
+
+
+def rank_one_factor(v: Vector, weight: Array | float) -> Matrix:
+    """The lower factor K of I + weight v v', in closed form; it needs 1 + weight |v|^2 > 0.
+
+    L K is then the factor of L L' + weight (L v)(L v)', so a covariance is never formed or refactored.
+    """
+    rows = jnp.arange(v.shape[-1])
+    below = rows[:, None] > rows
+    scaled = jnp.asarray(weight)[..., None] * v
+    before = 1 + jnp.where(below, (scaled * v)[..., None, :], 0).sum(-1)
+    after = before + scaled * v
+    pivots = jnp.where(rows[:, None] == rows, jnp.sqrt(after / before)[..., None, :], 0)
+    return jnp.where(below, outer(v, scaled * lax.rsqrt(before * after)), pivots)
+
+
+def top_eigenvector(symmetric: Float[Array, "n n"], iterations: int = 30) -> Float[Array, " n"]:
+    """A unit vector along the largest eigenvalue of a nonzero semidefinite matrix, by power iteration."""
+    spread = diagonal(symmetric)
+    scaled = symmetric / spread.max()
+
+    def iterate(_: Any, v: Array) -> Array:
+        v = matvec(scaled, v)
+        return v * lax.rsqrt(dot(v, v))
+
+    # A little of every axis, unevenly, so that the start is not orthogonal to the answer.
+    axes = jnp.arange(len(spread))
+    start = jnp.where(axes == jnp.argmax(spread), 1, 0.01 / (1.5 + axes)).astype(symmetric.dtype)
+    return lax.fori_loop(0, iterations if len(spread) > 1 else 0, iterate, start)

@@ -1,0 +1,132 @@
+"""The loop behind every `run`: one XLA program, with recording and progress that leave the result alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+from tqdm.auto import tqdm
+
+from jaxrl_tree.core import checks, fusion
+from jaxrl_tree.core.pytree import Struct
+
+State = TypeVar("State")
+Row = TypeVar("Row", bound=Struct)
+
+MAX_STEPS = 2**31 - 1  # counters are 32-bit integers
+_PROGRESS_UPDATES = 25
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a `run` keeps of its history. It has ceil(num_steps / every) rows; the last block may be short.
+
+    Attributes:
+        every: steps per row.
+        mean: a row is its block's mean (flags become rates); otherwise it is the block's last step.
+        fields: names of the history fields to keep; the others are None. By default all are kept.
+    """
+
+    every: int = 1
+    mean: bool = False
+    fields: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        checks.integer("every", self.every, 1, MAX_STEPS)
+        if self.fields is not None:
+            names = (self.fields,) if isinstance(self.fields, str) else tuple(self.fields)
+            object.__setattr__(self, "fields", names)
+
+    def keep(self, row: Row) -> Row:
+        """`row` without the fields that were not asked for."""
+        names = [field.name for field in dataclasses.fields(row)]  # type: ignore[arg-type]
+        kept = names if self.fields is None else self.fields
+        if unknown := [name for name in kept if name not in names]:
+            raise ValueError(f"fields has {unknown}, expected some of {names}")
+        return row.replace(**{name: None for name in names if name not in kept})
+
+
+EVERYTHING = Record()
+
+
+def stream(key: PRNGKeyArray, tag: int, step: Array | int) -> PRNGKeyArray:
+    """The key of one random stream at one step, so that a run cut in two is the same run."""
+    return jax.random.fold_in(jax.random.fold_in(key, tag), step)
+
+
+def scan(
+    step: Callable[[State], tuple[State, Row]],
+    state: State,
+    num_steps: int,
+    record: Record = EVERYTHING,
+    *,
+    progress: bool = False,
+    fuse: bool = False,
+) -> tuple[State, Row]:
+    """Apply `step` `num_steps` times; return the last state and the recorded rows.
+
+    `step` derives its keys from a counter in the state. `fuse` asks for `fusion.one_kernel`.
+    """
+    num_steps = checks.integer("num_steps", num_steps, 0, MAX_STEPS)
+    step = jax.jit(step)  # so that it is traced once
+    row = record.keep(jax.eval_shape(step, state)[1])
+    rows = -(-num_steps // record.every)
+
+    def blank(*leading: int) -> Row:
+        return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), float if record.mean else x.dtype), row)
+
+    def body(i: Array, carry: Any) -> Any:
+        state, history, sums = carry
+        state, row = step(state)
+        row = record.keep(row)
+        if record.mean:
+            row, sums = _block_mean(row, sums, lax.rem(i, record.every))
+        at = lax.div(i, record.every)
+        history = jax.tree.map(lambda h, x: lax.dynamic_update_index_in_dim(h, x, at, 0), history, row)
+        return state, history, sums
+
+    def span(carry: Any, start: Any = 0, stop: Any = num_steps) -> Any:
+        return lax.fori_loop(start, stop, lambda i, carry: body(i.astype(int), carry), carry)
+
+    advance = functools.partial(fusion.one_kernel, span) if fuse else span
+    carry = state, blank(rows), (blank(), blank()) if record.mean else None
+    if num_steps:
+        carry = _with_progress(advance, carry, num_steps) if progress else advance(carry)
+    return carry[0], carry[1]
+
+
+def _block_mean(row: Row, sums: tuple[Row, Row], position: Array) -> tuple[Row, tuple[Row, Row]]:
+    """The block's mean so far, by Kahan summation: a plain float32 sum drifts over long blocks."""
+    before, lost = jax.tree.map(lambda x: jnp.where(position == 0, 0, x), sums)
+    term = jax.tree.map(lambda x, c: x.astype(float) - c, row, lost)
+    total = jax.tree.map(jnp.add, before, term)
+    lost = jax.tree.map(lambda t, b, x: (t - b) - x, total, before, term)
+    return jax.tree.map(lambda t: t / (position + 1).astype(float), total), (total, lost)
+
+
+def _with_progress(advance: Callable[..., Any], carry: Any, num_steps: int) -> Any:
+    """Run in chunks and report between them. The count is never batched, so `vmap` shows one bar."""
+    size = -(-num_steps // _PROGRESS_UPDATES)
+    bars: list[tqdm] = []
+
+    def show(done: Array) -> None:
+        if not bars:
+            bars.append(tqdm(total=num_steps, unit="step"))
+        bars[0].update(int(done) - bars[0].n)
+        if done == num_steps:
+            bars.pop().close()
+
+    def chunk(i: Array, carry: Any) -> Any:
+        start = i * size
+        stop = start + jnp.minimum(size, num_steps - start)
+        jax.debug.callback(show, start, ordered=True)
+        return advance(carry, start, stop)
+
+    carry = lax.fori_loop(0, -(-num_steps // size), chunk, carry)
+    jax.debug.callback(show, num_steps, ordered=True)
+    return carry
