@@ -1,1 +1,5 @@
 """Online reinforcement learning that copes with change: behaviour trees, DHP and context discerners."""
+
+from jaxrl_tree.store import load, save
+
+__all__ = ["load", "save"]

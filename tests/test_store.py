@@ -1,0 +1,113 @@
+import os
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from jaxrl_tree import store
+from jaxrl_tree.core.pytree import Struct, static
+
+
+class Toy(Struct):
+    rows: jax.Array
+    depth: int = static()
+
+
+def toy(depth=4, fill=0.0):
+    return Toy(jnp.full((2**depth, 2), fill), depth)
+
+
+@pytest.fixture
+def path(tmp_path):
+    store.save(tmp_path / "toy", toy(fill=1.5))
+    return tmp_path / "toy"
+
+
+def test_every_kind_of_leaf_comes_back_bit_for_bit(tmp_path):
+    def tree(seed):
+        x = np.random.default_rng(seed).normal(size=(3, 4))
+        return {
+            "transposed": x.T,
+            "nested": (jnp.asarray(x)[0, 0], None, [jnp.asarray(x > 0), jnp.zeros((0, 2))]),
+            "half": jnp.asarray(x, jnp.bfloat16),
+            "odd": jnp.array([np.nan, -0.0, np.inf]) * seed,
+            "key": jax.random.split(jax.random.key(seed)),
+            "python": (seed, seed / 3, seed == 1),
+        }
+
+    store.save(tmp_path / "new" / "folder" / "file", tree(1))
+    loaded = store.load(tmp_path / "new" / "folder" / "file", like=tree(2))
+    assert jax.tree.map(type, loaded) == jax.tree.map(type, tree(1))
+    assert (loaded["key"] == tree(1)["key"]).all()
+    for got, expected in zip(store.flatten(loaded).values(), store.flatten(tree(1)).values(), strict=True):
+        assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+
+
+def test_like_may_be_shapes_alone(path):
+    assert (store.load(path, jax.eval_shape(toy)).rows == 1.5).all()
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (toy(5), "depth is 4 in the file, but 5 in like"),
+        (Toy(jnp.zeros((32, 2)), 4), r"rows is float32 of shape \(16, 2\).*\(32, 2\)"),
+        (Toy(jnp.zeros((16, 2), int), 4), "float32.*int32"),
+        (Toy({"a": jnp.zeros(1)}, 4), r"only like has .*'a'.*only the file has \['state.rows'\]"),
+        ({"rows": jnp.zeros((16, 2))}, "holds a Toy, but like is a dict"),
+    ],
+)
+def test_a_mismatch_names_both_sides(path, like, message):
+    with pytest.raises(ValueError, match=message):
+        store.load(path, like)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: b"", "truncated"),
+        (lambda data: data[:40], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:-1] + b"\x00", "damaged"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2, newer"),
+        (lambda data: pickle.dumps(list(range(9))), "not a jaxrl_tree file"),
+        (lambda data: safetensors.numpy.save({"a": np.zeros(1)}), "not a jaxrl_tree file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(path, spoil, message):
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        store.load(path, toy())
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full(_):
+        raise OSError("No space left on device")
+
+    with pytest.raises(ValueError, match=r"state\['f'\] is a function"):
+        store.save(path, {"f": full})
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        store.save(path, toy(fill=2.0))
+    assert (store.load(path, toy()).rows == 1.5).all()
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_saving_again_keeps_links_and_permissions(path):
+    path.chmod(0o600)
+    (link := path.with_name("latest")).symlink_to(path)
+    store.save(link, toy(fill=2.0))
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert (store.load(path, toy()).rows == 2).all()
+
+
+def test_several_trees_and_metadata_share_a_file(tmp_path):
+    store.write(
+        tmp_path / "f", store.flatten(toy(2, 1.0), "a") | store.flatten(toy(3), "ab"), {"n": [1, "x"]}
+    )
+    arrays, about = store.read(tmp_path / "f")
+    assert about == {"n": [1, "x"]}
+    assert (store.restore(arrays, toy(2), "a").rows == 1).all()
