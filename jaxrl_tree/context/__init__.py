@@ -1,1 +1,33 @@
-"""Context discernment."""
+"""Context discernment: guess any model's parameters from a few observations, and notice when they change."""
+
+from jaxrl_tree.context.config import Config
+from jaxrl_tree.context.discerner import Belief, Discerner, Info, Trace, observe, prior, trace, track
+from jaxrl_tree.context.family import Family, from_flax, pool
+from jaxrl_tree.context.scoring import Exam, Score, evaluate, exam, score
+from jaxrl_tree.context.training import Progress, State, init, run, train, update
+
+__all__ = [
+    "Belief",
+    "Config",
+    "Discerner",
+    "Exam",
+    "Family",
+    "Info",
+    "Progress",
+    "Score",
+    "State",
+    "Trace",
+    "evaluate",
+    "exam",
+    "from_flax",
+    "init",
+    "observe",
+    "pool",
+    "prior",
+    "run",
+    "score",
+    "trace",
+    "track",
+    "train",
+    "update",
+]

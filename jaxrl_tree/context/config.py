@@ -1,0 +1,126 @@
+"""The settings of a discerner and of its training."""
+
+from typing import Any, Protocol
+
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from jaxrl_tree.context.bank import Bank
+from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.gain import Gain
+from jaxrl_tree.context.model import Model, Outputs
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.dhp.optimiser import ADAM, Factory, Optimiser
+
+MAX_LEAVES = 1024
+
+
+class Trainable(Protocol):
+    """What DHP needs of a `Rule`: a field `weights`, and a differentiable step on states that have a `mean`."""
+
+    weights: PyTree
+
+    @property
+    def restarts(self) -> bool:
+        """Whether training starts each new context from `fresh`, instead of from the old guess."""
+
+    def init(self, key: PRNGKeyArray, family: Family, model: Model, contexts: Array, xs: PyTree) -> Any:
+        """The rule with its first weights, given sampled contexts (as p) and inputs."""
+
+    def fresh(self, model: Model) -> Any:
+        """The state of a step before any observation."""
+
+    def step(
+        self, model: Model, state: Any, x: PyTree, e: Outputs, seen: Bool[Array, " m"]
+    ) -> tuple[Any, Array]:
+        """The next state, and any cost besides its error."""
+
+
+class Config(Struct):
+    """Make one with `create` or `paper`, which describe the fields."""
+
+    rule: Trainable
+    discount: Float[Array, ""]
+    power: Float[Array, ""]
+    actor_optimiser: Optimiser
+    critic_optimiser: Optimiser
+    num_steps: int = static()
+    lookahead: int = static()
+    batch: int = static()
+    episode_length: int = static()
+    contexts: int | None = static()
+    hidden: tuple[int, ...] = static()
+    bootstrap: bool = static()
+
+    @classmethod
+    def create(
+        cls,
+        discount: float | Array = 0.97,
+        *,
+        num_steps: int = 400,
+        lookahead: int = 10,
+        batch: int = 8,
+        episode_length: int = 50,
+        contexts: int | None = None,
+        power: float | Array = 0.5,
+        hidden: tuple[int, ...] = (16,),
+        actor_rate: float | Array = 1e-2,
+        critic_rate: float | Array = 1e-2,
+        optimiser: Factory = ADAM,
+        bootstrap: bool = True,
+        leaves: int = 16,
+        capacity: int = 256,
+        beam: int = 16,
+        rule: Trainable | None = None,
+    ) -> "Config":
+        """The defaults: a bank of learned Kalman filters with a memory, trained by n-step DHP.
+
+        Args:
+            discount: per observation, from 0 to 1.
+            num_steps: the updates that `train` makes. The learning rates fall to zero over them.
+            lookahead: observations that an update unrolls before the critic takes over.
+            batch: streams run side by side, which jump at different times.
+            episode_length: observations of one context in training, rounded up to whole lookaheads.
+            contexts: train on only this many contexts of the family; by default each one is new.
+            power: the utility is (mean e^2)^power / power, and its logarithm at 0.
+            hidden: the hidden layers of the discerner's network and of the critic.
+            actor_rate: the discerner's first learning rate.
+            critic_rate: the critic's.
+            optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
+            bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
+            leaves: of the memory's tree; 0 turns the memory off.
+            capacity: the latest contexts that the memory keeps.
+            beam: leaves tried after a jump. If there are more, these are found by descending the tree.
+            rule: a discerner of your own, in place of the bank.
+        """
+        if not isinstance(hidden, tuple | list):
+            raise ValueError(f"hidden must be a tuple of layer sizes, got {hidden!r}")
+        hidden = tuple(checks.integer("hidden", size) for size in hidden)
+        num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
+        leaves, beam = checks.integer("leaves", leaves, 0, MAX_LEAVES), checks.integer("beam", beam)
+        bank = Bank(hidden, leaves, checks.integer("capacity", capacity), beam)
+        return cls(
+            bank if rule is None else rule,
+            checks.setting("discount", discount, 0, 1),
+            checks.setting("power", power, 0, 1),
+            Optimiser.create(checks.setting("actor_rate", actor_rate), num_steps, factory=optimiser),
+            Optimiser.create(checks.setting("critic_rate", critic_rate), num_steps, factory=optimiser),
+            num_steps,
+            checks.integer("lookahead", lookahead),
+            checks.integer("batch", batch),
+            checks.integer("episode_length", episode_length, 2),
+            None if contexts is None else checks.integer("contexts", contexts, 2),
+            hidden,
+            bool(bootstrap),
+        )
+
+    @classmethod
+    def paper(cls, discount: float | Array = 0.9, **settings: Any) -> "Config":
+        """The paper's method: a memoryless network, one-step DHP, and 50 contexts of 100 observations each.
+
+        It takes the settings of `create`, but has no memory.
+        """
+        paper = {"num_steps": 20_000, "lookahead": 1, "batch": 1, "episode_length": 100, "contexts": 50}
+        completions = {"power": 0.0, "hidden": (32,), "actor_rate": 3e-3, "critic_rate": 3e-3}
+        config = cls.create(discount, **{**paper, **completions, **settings})
+        return config.replace(rule=Gain(config.hidden))

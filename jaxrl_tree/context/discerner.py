@@ -1,0 +1,164 @@
+"""Running a discerner: from a stream of inputs and readings to guesses of the parameters."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from jaxrl_tree.context.model import Guess, Model, Outputs, ravel
+from jaxrl_tree.core import fusion, slots
+from jaxrl_tree.core.pytree import Struct, all_finite, select
+
+
+class Opinion(Struct):
+    """What a rule believes, in the model's units. The fields are described in `Belief`."""
+
+    mean: Guess
+    variance: Guess | None = None
+    changed: Float[Array, ""] | None = None
+
+
+class Rule(Protocol):
+    """A way of guessing: a pytree with its own weights and settings. `state` is any pytree of its choice."""
+
+    def start(self, model: Model) -> Any:
+        """The state before any observation."""
+
+    def observe(self, model: Model, state: Any, x: PyTree, y: Outputs) -> tuple[Any, Bool[Array, ""]]:
+        """The next state, and whether the reading was set aside. y may hold NaN, but not only NaN."""
+
+    def opinion(self, model: Model, state: Any) -> Opinion:
+        """The answer in this state."""
+
+
+class Discerner(Struct):
+    """All that running needs.
+
+    Attributes:
+        model: the model, its fixed weights, the parameter structure and the scales.
+        rule: the learned weights, and the prior.
+        diverged: whether training failed. Such a discerner guesses NaN.
+    """
+
+    model: Model
+    rule: Any
+    diverged: Bool[Array, ""]
+
+
+class Belief(Struct):
+    """What is known of the present context.
+
+    Attributes:
+        params: the guess.
+        std: its standard deviations, shaped like `params`; None if the rule has no uncertainty.
+        changed: the probability that the context jumped at one of the last two observations, or None.
+        skipped: how many observations were left out for not being finite.
+        state: the rule's own state, with the memory if there is one.
+    """
+
+    params: PyTree
+    std: PyTree
+    changed: Float[Array, ""] | None
+    skipped: Int[Array, ""]
+    state: Any
+
+
+class Info(Struct):
+    """What became of one observation.
+
+    Attributes:
+        skipped: the input or the whole reading was not finite, so the belief is untouched.
+        missing: how many outputs were not finite. The others were used.
+        outlier: the reading was set aside as wild.
+    """
+
+    skipped: Bool[Array, ""]
+    missing: Int[Array, ""]
+    outlier: Bool[Array, ""]
+
+
+class Trace(Struct):
+    """A `Belief` over time: row t of `params` and `std` was held before reading t, and the rest after it."""
+
+    params: PyTree
+    std: PyTree
+    changed: Float[Array, " time"] | None
+    info: Info
+
+
+@jax.jit
+def prior(discerner: Discerner) -> Belief:
+    """The belief before any observation."""
+    return _belief(discerner, discerner.rule.start(discerner.model), jnp.zeros((), jnp.int32))
+
+
+def observe(discerner: Discerner, belief: Belief, x: PyTree, y: ArrayLike) -> tuple[Belief, Info]:
+    """Take in one input and its reading. Outputs that are NaN or infinite count as missing."""
+    program = discerner.model.program
+    return _observe(discerner, belief, program.inputs.check("x", x), program.output.check("y", y))
+
+
+def track(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tuple[Belief, PyTree]:
+    """`observe` along the first axis. Also returns the guesses: `guesses[t]` was held before `ys[t]` was seen."""
+    belief, history = trace(discerner, belief, xs, ys)
+    return belief, history.params
+
+
+def trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tuple[Belief, Trace]:
+    """`track`, with the uncertainty, the probability of a change and the flags of every step."""
+    program = discerner.model.program
+    ys = program.output.check("ys", ys, None)
+    return _trace(discerner, belief, program.inputs.check("xs", xs, len(ys)), ys)  # type: ignore[arg-type]
+
+
+def guarded(old: PyTree, new: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
+    """For a `Rule.observe`: the new state, unless it is not finite."""
+    sound = all_finite(new)
+    return select(sound, new, old), ~sound
+
+
+@jax.jit
+def _observe(discerner: Discerner, belief: Belief, x: PyTree, y: Array) -> tuple[Belief, Info]:
+    state, info = _advance(discerner, belief.state, x, y)
+    return _belief(discerner, state, belief.skipped + info.skipped.astype(jnp.int32)), info
+
+
+@jax.jit
+def _trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: Array) -> tuple[Belief, Trace]:
+    model, rule = discerner.model, discerner.rule
+
+    def step(carry: tuple[Any, Opinion], observation: tuple[PyTree, Array]) -> tuple[Any, Any]:
+        state, info = _advance(discerner, carry[0], *observation)
+        opinion = rule.opinion(model, state)
+        return (state, opinion), (carry[1].replace(changed=opinion.changed), info)
+
+    start = belief.state, rule.opinion(model, belief.state)
+    (state, _), (opinions, info) = fusion.one_kernel(lambda start: lax.scan(step, start, (xs, ys)), start)
+    belief = _belief(discerner, state, belief.skipped + info.skipped.sum(dtype=jnp.int32))
+    return belief, Trace(*jax.vmap(lambda opinion: _answer(discerner, opinion))(opinions), info)
+
+
+def _advance(discerner: Discerner, state: Any, x: PyTree, y: Array) -> tuple[Any, Info]:
+    seen = jnp.isfinite(y)
+    usable = seen.any() & jnp.isfinite(ravel(x)).all()
+
+    def update(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        return discerner.rule.observe(discerner.model, carry[0], x, y.ravel())
+
+    state, outlier = slots.when(usable, update, (state, jnp.asarray(False)))
+    return state, Info(~usable, (~seen).sum(dtype=jnp.int32), outlier)
+
+
+def _answer(discerner: Discerner, opinion: Opinion) -> tuple[PyTree, PyTree, Array | None]:
+    model = discerner.model
+    opinion = jax.tree.map(lambda x: jnp.where(discerner.diverged, jnp.nan, x), opinion)
+    if opinion.variance is None:
+        return model.params(opinion.mean), None, opinion.changed
+    std = model.program.params.unravel(model.scale * jnp.sqrt(jnp.maximum(opinion.variance, 0)))
+    return model.params(opinion.mean), std, opinion.changed
+
+
+def _belief(discerner: Discerner, state: Any, skipped: Array) -> Belief:
+    return Belief(*_answer(discerner, discerner.rule.opinion(discerner.model, state)), skipped, state)

@@ -1,0 +1,166 @@
+"""A family of contexts: one model, and the situations in which it is met."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+
+from jaxrl_tree.core import checks
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """A model whose parameters change unannounced. Scales and the prior are measured from it.
+
+    Functions may close over arrays, vmapped ones too. Arrays bound with `jax.tree_util.Partial` instead can
+    change without a new compilation.
+
+    Attributes:
+        model: `(params, x) -> y`, differentiable in `params`; y is a number or an array of any shape.
+        params: `key -> params`, a pytree of floats: one context. For a fixed set of contexts, see `pool`.
+        inputs: `key -> x`, any pytree of arrays.
+        noise: the standard deviation of a reading: one number, or one for each output.
+        dwell: the mean number of observations between two jumps.
+        drift: how much of the way to another context a context drifts in `dwell` observations, from 0 to 1.
+        outliers: the share of readings that are wild.
+        outlier_noise: the standard deviation of those.
+        sample: `(key, params, age) -> (x, y)`, for streams of your own in place of `inputs` and the added
+            noise; `age` counts the observations since the jump. `noise` and `outliers` then describe them.
+    """
+
+    model: Callable[[PyTree, PyTree], Any]
+    params: Callable[[PRNGKeyArray], PyTree]
+    inputs: Callable[[PRNGKeyArray], PyTree] | None = None
+    noise: Any = 0.0
+    _: dataclasses.KW_ONLY
+    dwell: Any = 100.0
+    drift: Any = 0.0
+    outliers: Any = 0.0
+    outlier_noise: Any = 0.0
+    sample: Callable[[PRNGKeyArray, PyTree, Int[Array, ""]], tuple[PyTree, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {}
+        for name in "model", "params", "inputs" if self.sample is None else "sample":
+            if not callable(getattr(self, name)):
+                raise ValueError(f"{name} must be a function, got {getattr(self, name)!r}")
+        for name in "model", "params", "inputs", "sample":
+            function = getattr(self, name)
+            checked[name] = function if isinstance(function, Partial | None) else Partial(function)
+        with jax.ensure_compile_time_eval():  # constants stay checkable inside a user's `jit`
+            for name, low, high in ("dwell", 2, float("inf")), ("drift", 0, 1), ("outliers", 0, 0.5):
+                checked[name] = checks.setting(name, getattr(self, name), low, high)
+            for name in "noise", "outlier_noise":
+                value = getattr(self, name)
+                value = checked[name] = checks.array(name, value, jnp.asarray(value).shape)
+                if not checks.is_traced(value) and not (jnp.isfinite(value) & (value >= 0)).all():
+                    raise ValueError(f"{name} must be finite and not negative, got {value}")
+            wild = checked["outliers"], checked["outlier_noise"]
+            if not checks.is_traced(wild) and wild[0] > 0 and not wild[1].any():
+                raise ValueError(f"outlier_noise must be above 0 when outliers is {self.outliers}, got 0")
+        self.__dict__.update(checked)
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: list[Any]) -> "Family":
+        family = object.__new__(cls)  # JAX rebuilds pytrees around placeholders, which cannot be validated
+        family.__dict__.update(zip((field.name for field in dataclasses.fields(cls)), children, strict=True))
+        return family
+
+    def replace(self, **changes: Any) -> "Family":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def pool(self) -> PyTree | None:
+        """The stacked contexts, if `params` was made by `pool`."""
+        return self.params.args[0] if self.params.func is _pick else None  # type: ignore[attr-defined]
+
+    def context(self, key: PRNGKeyArray) -> PyTree:
+        """One context, as float arrays."""
+
+        def leaf(path: Any, value: ArrayLike) -> Array:
+            value = jnp.asarray(value)
+            if not jnp.issubdtype(value.dtype, jnp.floating):
+                raise ValueError(f"params{jax.tree_util.keystr(path)} is {value.dtype}, expected floats")
+            return value.astype(float)
+
+        return jax.tree_util.tree_map_with_path(leaf, self.params(key))
+
+    def drifted(self, start: PyTree, toward: PyTree, age: Int[Array, ""]) -> PyTree:
+        """Where a context is after `age` observations."""
+        share = jnp.minimum(self.drift * age.astype(float) / self.dwell, 1)
+        return jax.tree.map(lambda a, b: a + share * (b - a), start, toward)
+
+    def read(self, key: PRNGKeyArray, params: PyTree, age: Int[Array, ""]) -> tuple[PyTree, Array]:
+        """One input and its noisy reading."""
+        if self.sample is not None:
+            x, y = self.sample(key, params, age)
+            return jax.tree.map(jnp.asarray, x), jnp.asarray(y, float)
+        assert self.inputs is not None
+        input_key, noise_key = jax.random.split(key)
+        x = jax.tree.map(jnp.asarray, self.inputs(input_key))
+        y = self.output(params, x)
+        draws = jax.random.normal(noise_key, (y.size + 1,))
+        wild = jax.scipy.special.erf(draws[0] / 2**0.5) < 2 * self.outliers - 1
+        return x, y + jnp.where(wild, self.outlier_noise, self.noise) * draws[1:].reshape(y.shape)
+
+    def output(self, params: PyTree, x: PyTree) -> Array:
+        """`model(params, x)`, checked."""
+        y = self.model(params, x)
+        if not isinstance(y, jax.Array) or not jnp.issubdtype(y.dtype, jnp.floating) or not y.size:
+            raise ValueError(f"model must return one array of floats, got {y!r}")
+        for name in "noise", "outlier_noise":
+            if (shape := getattr(self, name).shape) not in ((), y.shape):
+                raise ValueError(f"{name} has shape {shape}, expected () or the output's shape {y.shape}")
+        return y.astype(float)
+
+
+def pool(contexts: PyTree) -> Callable[[PRNGKeyArray], PyTree]:
+    """A `Family.params` that picks among fixed contexts, stacked along the first axis of every leaf."""
+    contexts = jax.tree.map(lambda x: jnp.asarray(x, float), contexts, is_leaf=lambda x: isinstance(x, list))
+    lengths = {x.shape[:1] for x in jax.tree.leaves(contexts)}
+    if len(lengths) != 1 or min(lengths) < (2,):
+        shapes = jax.tree.map(jnp.shape, contexts)
+        raise ValueError(f"contexts has shapes {shapes}, expected the same first axis of at least 2 on each")
+    return Partial(_pick, contexts)
+
+
+def _pick(contexts: PyTree, key: PRNGKeyArray) -> PyTree:
+    index = jax.random.randint(key, (), 0, len(jax.tree.leaves(contexts)[0]))
+    return jax.tree.map(lambda x: x[index], contexts)
+
+
+def from_flax(
+    module: nn.Module, variables: PyTree, adapt: Callable[[str], bool]
+) -> tuple[Callable[[PyTree, PyTree], Array], dict[str, Array]]:
+    """A `Family.model` from a flax module, and the present values of the parameters that it adapts.
+
+    Args:
+        module: called as `module.apply(variables, x)`.
+        variables: from `module.init`.
+        adapt: says from its path, such as "Dense_0/bias", whether a parameter adapts. The rest stay fixed.
+    """
+    named = traverse_util.flatten_dict(variables["params"], sep="/")
+    adapted = {path: value for path, value in named.items() if adapt(path)}
+    if not adapted:
+        raise ValueError(f"adapt chose no parameter, expected some of {list(named)}")
+    fixed = {path: value for path, value in named.items() if path not in adapted}
+
+    def model(fixed: PyTree, others: PyTree, params: PyTree, x: PyTree) -> Any:
+        return module.apply(
+            {**others, "params": traverse_util.unflatten_dict({**fixed, **params}, sep="/")}, x
+        )
+
+    return Partial(
+        model, fixed, {name: part for name, part in variables.items() if name != "params"}
+    ), adapted

@@ -1,0 +1,288 @@
+"""Training a discerner by DHP. The discerner is the actor, and the model is the plant.
+
+The state is s = (p, x, e), the action is the next guess, and the utility is charged on the error that this
+guess goes on to make. The true context enters only through the readings.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from jaxrl_tree import dhp
+from jaxrl_tree.context.config import Config
+from jaxrl_tree.context.discerner import Discerner
+from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.model import Model, Outputs, measure
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.pytree import Struct, all_finite, select
+
+_INIT, _UPDATE = 0, 1
+_TINY = 1e-4  # a squared error below this is not worth a gradient
+_USELESS = 2.5  # the mean context has an error of 1, and a random one of 2
+
+
+class Stream(Struct):
+    """One stream of observations in training.
+
+    Attributes:
+        context: where the present context began, and what it drifts toward.
+        age: its observations so far.
+        guess: the rule's state.
+        x: the latest input.
+        e: the feedback to the guess there.
+        seen: which of its outputs were read.
+    """
+
+    context: tuple[PyTree, PyTree]
+    age: Int[Array, ""]
+    guess: Any
+    x: PyTree
+    e: Outputs
+    seen: Bool[Array, " m"]
+
+
+class State(Struct):
+    """Everything that training changes.
+
+    Attributes:
+        discerner: the result so far.
+        actor: its weights in training.
+        critic: the network that estimates dJ/dp and dJ/de.
+        streams: the batch.
+        seed: picks the training contexts, when `Config.contexts` limits them.
+        error: a running mean of `Progress.error`.
+    """
+
+    discerner: Discerner
+    actor: dhp.Trainee
+    critic: dhp.Trainee
+    streams: Stream
+    seed: Int[Array, ""]
+    error: Float[Array, ""]
+
+    @property
+    def step(self) -> Int[Array, ""]:
+        """The number of updates so far."""
+        return self.actor.step
+
+    @property
+    def diverged(self) -> Bool[Array, ""]:
+        """Whether training has ended in a discerner that is worse than a random guess, or never moved."""
+        return self.discerner.diverged
+
+
+class Progress(Struct):
+    """What happened in one update.
+
+    Attributes:
+        error: the mean squared error of the new guesses. Always guessing the mean context gives about 1.
+        critic_loss: the critic's distance from its target.
+        skipped: the update was not finite, so the weights are untouched.
+    """
+
+    error: Float[Array, ""]
+    critic_loss: Float[Array, ""]
+    skipped: Bool[Array, ""]
+
+
+def init(config: Config, key: PRNGKeyArray, family: Family) -> State:
+    """Measure the family's scales, fill the memory and draw the first weights."""
+    state, flat = _init(config, key, family)
+    if not checks.is_traced(flat):
+        if not all_finite(state.discerner.model.centre):
+            raise ValueError("params gave a context that is not finite, expected finite numbers")
+        if flat:
+            raise ValueError(
+                "the model's Jacobian in its varying params is all zero or not finite, so nothing can be "
+                "discerned. Look for stop_gradient, rounding or a cast, and for params that never vary."
+            )
+    return state
+
+
+@jax.jit
+def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Bool[Array, ""]]:
+    keys = jax.random.split(loop.stream(key, _INIT, 0), 4)
+    model, contexts, xs = measure(family, keys[0])
+    rule = config.rule.init(keys[1], family, model, contexts, xs)
+    some, seen = jax.tree.map(lambda x: x[:32], (contexts, xs)), jnp.ones(len(model.unit), bool)
+    jacobians = jax.vmap(lambda p, x: model.linearise(p, x, seen)[1])(*some)
+    flat = ~(jnp.isfinite(jacobians) & (jacobians != 0)).any()
+
+    def stream(i: Array) -> Stream:
+        p, x = jax.tree.map(lambda x: x[i % len(x)], (contexts, xs))
+        # The first stream jumps at once, and the others at even intervals.
+        age = _episode(config) - i * (_episode(config) // config.lookahead) // config.batch * config.lookahead
+        return Stream((model.params(p), model.params(p)), age, rule.fresh(model), x, 0 * model.unit, ~seen)
+
+    streams = jax.vmap(stream)(jnp.arange(config.batch, dtype=jnp.int32))
+    inputs = jnp.concatenate([model.centre, model.input_centre, model.unit, jnp.zeros(1)])
+    critic = config.critic_optimiser.init(_critic(config, model).init(keys[2], inputs))
+    seed = jax.random.bits(keys[3], dtype=jnp.uint32)
+    actor = config.actor_optimiser.init(rule.weights)
+    return State(Discerner(model, rule, flat), actor, critic, streams, seed, jnp.ones(())), flat
+
+
+@jax.jit
+def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> tuple[State, Progress]:
+    """Advance every stream by `lookahead` observations, and take one step of descent for each network."""
+    model, rule, streams = state.discerner.model, state.discerner.rule, state.streams
+    draw = functools.partial(_draw, config, family, state.seed)
+    context, age, jumped, xs, ys, clean = jax.vmap(draw)(jax.random.split(key, config.batch), streams)
+    seen = jnp.isfinite(ys)
+
+    def step(weights: PyTree, s: Any, given: Any, probes: Any) -> dhp.Transition:
+        (guess, e), (x, seen, x_next, y_next, jumped) = s, given
+        actor = rule.replace(weights=weights)
+        guess, charge = actor.step(model, guess, x, e, seen)
+        # No guess can foresee a jump, so nothing from the jump on is charged to the guesses before it.
+        guess = select(jumped, actor.fresh(model) if rule.restarts else lax.stop_gradient(guess), guess)
+        error = (jax.vmap(functools.partial(model.error, guess.mean))(*probes) ** 2).mean()
+        slope = lax.stop_gradient((error + _TINY) ** (config.power - 1))  # so it has the utility's gradient
+        cost = jnp.where(jumped, 0, slope * error + charge)
+        return dhp.Transition((guess, model.error(guess.mean, x_next, y_next)), cost, info=error)
+
+    def criticise(weights: PyTree, p: Array, x: PyTree, e: Outputs) -> Array:
+        size = jnp.sqrt((e**2).mean() + _TINY)
+        inputs = jnp.concatenate([p / 2, model.features(x) / 2, e / size / 2, jnp.log(size)[None] / 4 + 0.5])
+        return _critic(config, model).apply(weights, inputs)  # type: ignore[return-value]
+
+    def unit(e: Array) -> Array:
+        """The size of dU/de, which the costates share."""
+        return ((e**2).mean(-1, keepdims=True) + _TINY) ** (config.power - 0.5)
+
+    def costate(s: Any) -> Any:
+        guess, e = s
+        slopes = unit(e) * jax.vmap(criticise, (None, 0, 0, 0))(state.critic.weights, guess.mean, last, e)
+        n = len(model.centre)
+        return jax.tree.map(lambda _: None, guess).replace(mean=slopes[:, :n]), slopes[:, n:]
+
+    def preceded(first: PyTree, rest: PyTree) -> PyTree:
+        return jax.tree.map(lambda a, b: jnp.concatenate([a[:, None], b[:, :-1]], 1), first, rest)
+
+    last = jax.tree.map(lambda x: x[:, -1], xs)
+    jumps = jumped[:, None] & (jnp.arange(config.lookahead) == 0)[None]
+    given = preceded(streams.x, xs), preceded(streams.seen, seen), xs, ys, jumps
+    out = dhp.targets(
+        lambda weights, s, given: jax.vmap(step, (None, 0, 0, 0))(weights, s, given, (xs, clean)),
+        state.actor.weights,
+        (streams.guess, streams.e),
+        jax.tree.map(lambda x: x.swapaxes(0, 1), given),
+        costate if config.bootstrap else None,
+        config.discount,
+    )
+    target = jnp.concatenate([out.costate[0].mean, out.costate[1]], 1) / unit(streams.e)
+
+    def critic_loss(weights: PyTree) -> Array:
+        estimate = jax.vmap(criticise, (None, 0, 0, 0))(weights, streams.guess.mean, streams.x, streams.e)
+        return dhp.critic_loss(estimate, target, (~jumped).astype(float))
+
+    loss, gradient = jax.value_and_grad(critic_loss)(state.critic.weights)
+    actor, skipped = config.actor_optimiser.descend(state.actor, out.gradient)
+    critic, _ = config.critic_optimiser.descend(state.critic, gradient)
+
+    def carry_on(stream: Stream) -> Stream:
+        """A stream that is no longer finite starts over, so that it cannot spoil every later update."""
+        blank = stream.replace(guess=rule.fresh(model), e=0 * model.unit, seen=jnp.zeros_like(stream.seen))
+        return select(all_finite((stream.guess, stream.e)), stream, blank)
+
+    streams = jax.vmap(carry_on)(Stream(context, age, out.state[0], last, out.state[1], seen[:, -1]))
+    error = out.info.mean()
+    rate = jnp.clip(10 / config.actor_optimiser.horizon, 0, 1)
+    running = state.error + rate * (jnp.fmin(error, 10 * _USELESS) - state.error)
+    failed = (running > _USELESS) | (actor.skipped > actor.step // 2)
+    diverged = state.diverged | ((actor.step >= config.num_steps) & failed)
+    discerner = Discerner(model, rule.replace(weights=actor.weights), diverged)
+    return State(discerner, actor, critic, streams, state.seed, running), Progress(error, loss, skipped)
+
+
+def run(
+    config: Config,
+    state: State,
+    key: PRNGKeyArray,
+    family: Family,
+    num_steps: int,
+    *,
+    record: loop.Record = loop.EVERYTHING,
+    progress: bool = False,
+) -> tuple[State, Progress]:
+    """`update`, `num_steps` times. With the same key, a run cut in two is the same run.
+
+    Raises:
+        dhp.Diverged: if `config.num_steps` updates are done, and most were not finite or the guesses are worse
+            than random. Under `jit` or `vmap`, `state.diverged` is set instead, and the discerner guesses NaN.
+    """
+    num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
+    state, history = _run(config, state, key, family, num_steps, record, progress)
+    if not checks.is_traced(state.diverged) and state.diverged:
+        raise dhp.Diverged(
+            f"training diverged: after {state.step} updates ({state.actor.skipped} skipped as not finite) the "
+            f"error is {state.error:.3g} times that of the mean context. Try lower rates, and check that the "
+            "model and its derivatives are finite around the family's contexts.",
+            state,
+            history,
+        )
+    return state, history
+
+
+def train(
+    config: Config,
+    key: PRNGKeyArray,
+    family: Family,
+    *,
+    record: loop.Record = loop.EVERYTHING,
+    progress: bool = False,
+) -> tuple[State, Progress]:
+    """`init`, then `run` for `config.num_steps` updates, both with `key`. The result is `state.discerner`."""
+    return run(
+        config, init(config, key, family), key, family, config.num_steps, record=record, progress=progress
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _run(
+    config: Config,
+    state: State,
+    key: PRNGKeyArray,
+    family: Family,
+    num_steps: int,
+    record: loop.Record,
+    progress: bool,
+) -> tuple[State, Progress]:
+    def step(state: State) -> tuple[State, Progress]:
+        return update(config, state, loop.stream(key, _UPDATE, state.step), family)
+
+    return loop.scan(step, state, num_steps, record, progress=progress)
+
+
+def _episode(config: Config) -> int:
+    return -(-config.episode_length // config.lookahead) * config.lookahead
+
+
+def _critic(config: Config, model: Model) -> dhp.MLP:
+    return dhp.MLP(len(model.centre) + len(model.unit), config.hidden)
+
+
+def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream: Stream) -> tuple:
+    """A stream's context and age, whether it jumps, and its next inputs, readings and noise-free outputs."""
+    keys = jax.random.split(key, config.lookahead + 2)
+
+    def context(key: PRNGKeyArray) -> PyTree:
+        if config.contexts is not None:
+            index = jax.random.bits(key, dtype=jnp.uint32) % config.contexts
+            key = jax.random.key(seed + index)
+        return family.context(key)
+
+    def read(key: PRNGKeyArray, age: Array) -> tuple[PyTree, Outputs, Outputs]:
+        params = family.drifted(*ends, age)
+        x, y = family.read(key, params, age)
+        return x, y.ravel(), family.output(params, x).ravel()
+
+    jumped, drawn = stream.age >= _episode(config), jax.vmap(context)(keys[:2])
+    ends = select(jumped, tuple(jax.tree.map(lambda x, i=i: x[i], drawn) for i in (0, 1)), stream.context)
+    age = jnp.where(jumped, 0, stream.age)
+    readings = jax.vmap(read)(keys[2:], age + jnp.arange(config.lookahead, dtype=jnp.int32))
+    return ends, age + config.lookahead, jumped, *readings

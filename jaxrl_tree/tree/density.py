@@ -1,0 +1,184 @@
+"""A tree of Gaussians over plain points: no reward, a fixed size, and every function jittable.
+
+The tree keeps its latest points. A new one is absorbed by its leaf at once, and whenever an eighth of the
+points are new the tree is grown again from the root, so that no early split has to be lived with.
+Distances are Euclidean: give it points in units of their spread.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.pytree import Struct, all_finite
+from jaxrl_tree.core.slots import each, put, rank, row, when
+
+MAX_NUMBERS = 2**28  # in the nodes and points together: 1 GB
+_FLOOR = 1e-4  # the least variance of a node
+_LLOYD = 4
+
+
+class Density(Struct):
+    """The tree. Node 0 is the root.
+
+    Attributes:
+        nodes: every node's Gaussian.
+        child: a node's first child, with the second next to it; 0 at a leaf.
+        count: the points under each node; 0 where a node is unused.
+        points: the latest points, in a ring.
+        blur: the variance with which each of them is known.
+        inserted: how many points have ever been inserted.
+        recent: how many of those came since the tree was last grown.
+    """
+
+    nodes: Gaussian
+    child: Int[Array, " nodes"]
+    count: Int[Array, " nodes"]
+    points: Float[Array, "capacity d"]
+    blur: Float[Array, " capacity"]
+    inserted: Int[Array, ""]
+    recent: Int[Array, ""]
+
+    @property
+    def is_leaf(self) -> Bool[Array, " nodes"]:
+        """Which nodes make up the mixture."""
+        return (self.child == 0) & (self.count > 0)
+
+    @property
+    def share(self) -> Float[Array, " nodes"]:
+        """Each node's share of the points."""
+        return self.count.astype(float) / jnp.maximum(self.count[0], 1).astype(float)
+
+
+def init(dim: int, leaves: int = 16, capacity: int = 256) -> Density:
+    """An empty tree of at most `leaves` leaves over the latest `capacity` points."""
+    dim, capacity = checks.integer("dim", dim), checks.integer("capacity", capacity)
+    size = 2 * checks.integer("leaves", leaves) - 1
+    if (numbers := size * dim * dim + capacity * dim) > MAX_NUMBERS:
+        raise ValueError(
+            f"leaves={leaves} and capacity={capacity} in {dim} dimensions need {numbers} numbers, "
+            f"expected at most {MAX_NUMBERS}"
+        )
+    nodes = Gaussian(jnp.zeros((size, dim)), jnp.broadcast_to(jnp.eye(dim), (size, dim, dim)))
+    none, zero = jnp.zeros(size, jnp.int32), jnp.zeros((), jnp.int32)
+    return Density(nodes, none, none, jnp.zeros((capacity, dim)), jnp.zeros(capacity), zero, zero)
+
+
+def insert(tree: Density, point: Float[ArrayLike, " d"], blur: Float[ArrayLike, ""] = 0.0) -> Density:
+    """Add a point, known to within the variance `blur`. One that is not finite is left out."""
+    point, blur = checks.array("point", point, tree.points.shape[1:]), checks.array("blur", blur, ())
+    capacity = len(tree.points)
+
+    def add(tree: Density) -> Density:
+        def descend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            node, count = carry
+            first = row(tree.child, node)
+            far = _is_nearer_second(point, lax.dynamic_slice_in_dim(tree.nodes.mean, first, 2))
+            return first + far.astype(jnp.int32), put(count, node, row(count, node) + 1)
+
+        leaf, count = lax.while_loop(lambda c: row(tree.child, c[0]) > 0, descend, (jnp.int32(0), tree.count))
+        held = row(count, leaf) + 1
+        node = row(tree.nodes, leaf).absorb(point, 1 / jnp.maximum(held, 2).astype(float))
+        points, blurs = put((tree.points, tree.blur), tree.inserted % capacity, (point, blur))
+        nodes, count = put((tree.nodes, count), leaf, (node, held))
+        return Density(nodes, tree.child, count, points, blurs, tree.inserted + 1, tree.recent + 1)
+
+    tree = when(all_finite((point, blur)), add, tree)
+    return when(8 * tree.recent > jnp.minimum(tree.inserted, capacity), grow, tree)
+
+
+def grow(tree: Density) -> Density:
+    """Grow the tree afresh from its points, always splitting the leaf whose points scatter the most."""
+    size, points = len(tree.child), tree.points
+    owner = jnp.where(jnp.arange(len(points)) < tree.inserted, 0, -1).astype(jnp.int32)
+
+    def split(carry: tuple) -> tuple:
+        index, nodes, child, count, scatter, owner = carry
+        parent = jnp.argmax(scatter).astype(jnp.int32)
+        mine, node = owner == parent, row(nodes, parent)
+
+        # Eq. 10 places the children; Lloyd's steps then move them onto the points.
+        def lloyd(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            second = _is_nearer_second(points, carry[0])
+            return jnp.stack([_mean(points, mine & ~second), _mean(points, mine & second)]), second
+
+        _, second = lax.fori_loop(0, _LLOYD, lloyd, (node.split(node.principal_axis()).mean, mine))
+        owner = jnp.where(mine, index + second.astype(jnp.int32), owner)
+        return index, nodes, put(child, parent, index), count, put(scatter, parent, 0.0), owner
+
+    def fit_next(carry: tuple) -> tuple:
+        index, nodes, child, count, scatter, owner = when(carry[0] % 2 == 1, split, carry)
+        nodes, count, scatter = put((nodes, count, scatter), index, _fit(points, tree.blur, owner == index))
+        return index + 1, nodes, child, count, scatter, owner
+
+    def unfinished(carry: tuple) -> Array:
+        return (carry[0] < size) & ((carry[0] % 2 == 0) | (carry[4].max() > _FLOOR))
+
+    none = jnp.zeros(size, jnp.int32)
+    start = jnp.int32(0), tree.nodes, none, none, jnp.zeros(size), owner
+    _, nodes, child, count, _, _ = lax.while_loop(unfinished, fit_next, start)
+    return tree.replace(nodes=nodes, child=child, count=count, recent=jnp.zeros((), jnp.int32))
+
+
+def log_prob(tree: Density, point: Float[ArrayLike, " d"]) -> Float[Array, ""]:
+    """The log density of the mixture of leaves; minus infinity while the tree is empty."""
+    point = checks.array("point", point, tree.points.shape[1:])
+
+    def add(i: Array, total: Array) -> Array:
+        return jnp.logaddexp(total, jnp.log(row(tree.share, i)) + row(tree.nodes, i).log_prob(point))
+
+    return each(tree.is_leaf, add, jnp.full((), -jnp.inf, float))
+
+
+def search(tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int) -> Bool[Array, " nodes"]:
+    """At most `beam` leaves with much posterior mass, found by descending with a beam of that many nodes."""
+    indices = jnp.arange(len(tree.child))
+
+    def deepen(scores: Array) -> Array:
+        def expand(parent: Array, scores: Array) -> Array:
+            def score(i: Array, scores: Array) -> Array:
+                return put(scores, i, jnp.log(row(tree.share, i)) + log_likelihood(row(tree.nodes, i)))
+
+            first = row(tree.child, parent)
+            return each((indices == first) | (indices == first + 1), score, put(scores, parent, -jnp.inf))
+
+        scores = each(inner(scores), expand, scores)
+        return jnp.where(rank(scores) < beam, scores, -jnp.inf)
+
+    def inner(scores: Array) -> Array:
+        return (scores > -jnp.inf) & (tree.child > 0)
+
+    root = jnp.where((indices == 0) & (tree.count > 0), 0, -jnp.inf).astype(float)
+    return lax.while_loop(lambda scores: inner(scores).any(), deepen, root) > -jnp.inf
+
+
+def _is_nearer_second(points: Float[Array, "*batch d"], means: Float[Array, "2 d"]) -> Bool[Array, "*batch"]:
+    return ((points - means.mean(0)) * (means[1] - means[0])).sum(-1) > 0
+
+
+def _mean(values: Float[Array, "capacity d"], mine: Bool[Array, " capacity"]) -> Float[Array, " d"]:
+    return jnp.where(mine[:, None], values, 0).sum(0) / jnp.maximum(mine.sum(), 1).astype(float)
+
+
+def _fit(points: Array, blur: Array, mine: Bool[Array, " capacity"]) -> tuple[Gaussian, Array, Array]:
+    """A node for these points, their number, and their summed squared distance from its mean."""
+    dim, count, mean = points.shape[1], mine.sum(dtype=float), _mean(points, mine)
+
+    def add(i: Array, total: Array) -> Array:
+        return total + linalg.outer(row(points, i) - mean, row(points, i) - mean)
+
+    scatter = each(mine, add, jnp.zeros((dim, dim)))
+    sample = scatter / jnp.maximum(count - 1, 1)
+    # A leaf has few points for its dimensions, so it is shrunk toward a sphere with the oracle approximating
+    # weight of Chen, Wiesel, Eldar and Hero.
+    trace, squares = linalg.diagonal(sample).sum(), (sample**2).sum()
+    shrink = jnp.minimum(
+        1, (squares + trace**2) / jnp.maximum((count + 1) * (squares - trace**2 / dim), 1e-30)
+    )
+    sphere = shrink * trace / dim + _FLOOR + _mean(blur[:, None], mine)[0]
+    factor = linalg.cholesky((1 - shrink) * sample + sphere * jnp.eye(dim), _FLOOR**0.5)
+    return Gaussian(mean, factor), count.astype(jnp.int32), linalg.diagonal(scatter).sum()
