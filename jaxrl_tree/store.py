@@ -60,7 +60,7 @@ def flatten(tree: Any, prefix: str = "state") -> dict[str, np.ndarray]:
         name = prefix + jax.tree_util.keystr(path)
         if isinstance(leaf, jax.core.Tracer):
             raise ValueError(f"{name} is traced: save the result of jit or vmap, outside it")
-        arrays[name] = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        arrays[name] = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         if arrays[name].dtype.kind in "OSU":
             raise ValueError(f"{name} is a {type(leaf).__name__}, but only arrays and numbers can be saved")
     return arrays
@@ -80,13 +80,13 @@ def restore(arrays: Mapping[str, np.ndarray], like: T, prefix: str = "state") ->
             leaf = np.asarray(leaf)
             if array.shape == () and array.dtype.kind == leaf.dtype.kind:  # its precision was never fixed
                 return array.item() if array.dtype == leaf.dtype else jnp.asarray(array)
-        expected = jax.eval_shape(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+        expected = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
         if (array.shape, array.dtype) != (expected.shape, expected.dtype):
             raise ValueError(
                 f"{name} is {array.dtype} of shape {array.shape} in the file, "
                 f"but {expected.dtype} of shape {expected.shape} in like"
             )
-        if _is_key(leaf):
+        if is_key(leaf):
             return jax.random.wrap_key_data(array, dtype=leaf.dtype)
         return array if isinstance(leaf, np.ndarray | np.generic) else jnp.asarray(array)
 
@@ -146,7 +146,8 @@ def _digest(arrays: Mapping[str, np.ndarray], about: str) -> str:
     return digest.hexdigest()
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf is a typed random key."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 

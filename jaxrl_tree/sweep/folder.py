@@ -1,0 +1,112 @@
+"""A sweep's folder: a manifest of what is being run, and one atomic file for each finished chunk."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxrl_tree import store
+from jaxrl_tree.sweep.grid import Grid
+
+_MANIFEST = "sweep.safetensors"
+
+
+def describe(grid: Grid, programs: Sequence[core.ClosedJaxpr]) -> dict[str, Any]:
+    """All that decides a sweep's results, as JSON."""
+    digest = hashlib.sha256()
+    for program in programs:
+        for part in _parts(program):
+            digest.update(part)
+    axes = {name: axis if name == "seed" else list(map(_text, axis)) for name, axis in grid.axes.items()}
+    return {"axes": axes, "jax": jax.__version__, "program": digest.hexdigest()}
+
+
+def stamp(manifest: dict[str, Any]) -> str:
+    """A short name for what `describe` returns."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+class Folder:
+    """Keeps finished chunks. Opening it claims a new folder, or checks that an old one is this sweep's."""
+
+    def __init__(self, path: store.PathLike, manifest: dict[str, Any]) -> None:
+        self.path = Path(path)
+        self.stamp = stamp(manifest)
+        if not (self.path / _MANIFEST).exists():
+            store.write(self.path / _MANIFEST, {}, manifest)
+        if difference := _difference(store.read(self.path / _MANIFEST)[1], manifest):
+            raise ValueError(f"{path} holds a sweep with other settings: {difference}. Use another folder.")
+
+    def add(self, runs: np.ndarray, leaves: Sequence[np.ndarray]) -> None:
+        """Keep one chunk."""
+        arrays = {"runs": runs, **{str(i): leaf for i, leaf in enumerate(leaves)}}
+        store.write(self.path / f"runs-{runs[0]}-{runs[-1]}.safetensors", arrays, {"sweep": self.stamp})
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """The run numbers and outputs of every chunk kept so far."""
+        for path in sorted(self.path.glob("runs-*.safetensors")):
+            try:
+                arrays, about = store.read(path)
+            except ValueError as error:
+                raise ValueError(f"{error}. Delete that file to have its runs redone.") from None
+            if about.get("sweep") != self.stamp:
+                raise ValueError(f"{path} belongs to a sweep with other settings. Use another folder.")
+            runs = arrays.pop("runs")
+            yield runs, [arrays[str(i)] for i in range(len(arrays))]
+
+
+def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
+    if list(old["axes"]) != list(new["axes"]):
+        return f"its axes are {list(old['axes'])}, not {list(new['axes'])}"
+    for name, axis in new["axes"].items():
+        if old["axes"][name] != axis:
+            return f"its {name} is {_brief(old['axes'][name])}, not {_brief(axis)}"
+    if old["jax"] != new["jax"]:
+        return f"it was run on JAX {old['jax']}, not {new['jax']}"
+    if old["program"] != new["program"]:
+        return "the function differs, or something that it uses (a step count, a constant, data, the library)"
+    return ""
+
+
+def _brief(axis: list[Any]) -> str:
+    shown = axis if len(axis) <= 12 else [*axis[:5], f"... {len(axis) - 10} more ...", *axis[-5:]]
+    return f"[{', '.join(map(str, shown))}]"
+
+
+def _text(value: Any) -> str:
+    """`repr` without memory addresses, which change from one process to the next."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _parts(item: Any) -> Iterator[bytes]:
+    """A traced program as bytes: its operations, wiring and constants, but not its names or addresses."""
+    if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+        jaxpr = getattr(item, "jaxpr", item)
+        numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def wires(variables: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, core.Literal) else f"%{numbers[v]}" for v in variables]
+
+        yield from _parts(list(getattr(item, "consts", ())))
+        for equation in jaxpr.eqns:
+            params = [value for name, value in sorted(equation.params.items()) if name != "name"]
+            yield from _parts([equation.primitive.name, params, wires(equation.invars)])
+            for variable in equation.outvars:
+                numbers[variable] = len(numbers)
+                yield str(variable.aval).encode()
+        yield from _parts(wires(jaxpr.outvars))
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from _parts(part)
+        yield b";"
+    elif hasattr(item, "__array__") and not isinstance(item, type):
+        (array,) = store.flatten(item).values()
+        yield f"{array.dtype}{array.shape}".encode() + array.tobytes()
+    elif not callable(item):
+        yield _text(item).encode()
