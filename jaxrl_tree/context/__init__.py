@@ -3,6 +3,7 @@
 from jaxrl_tree.context.config import Config
 from jaxrl_tree.context.discerner import Belief, Discerner, Info, Trace, observe, prior, trace, track
 from jaxrl_tree.context.family import Family, from_flax, pool
+from jaxrl_tree.context.memory import consolidate, forget, remember
 from jaxrl_tree.context.scoring import Exam, Score, evaluate, exam, score
 from jaxrl_tree.context.training import Progress, State, init, run, train, update
 
@@ -17,13 +18,16 @@ __all__ = [
     "Score",
     "State",
     "Trace",
+    "consolidate",
     "evaluate",
     "exam",
+    "forget",
     "from_flax",
     "init",
     "observe",
     "pool",
     "prior",
+    "remember",
     "run",
     "score",
     "trace",

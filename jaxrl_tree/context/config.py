@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxrl_tree.context.bank import Bank
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.gain import Gain
-from jaxrl_tree.context.model import Model, Outputs
+from jaxrl_tree.context.model import Model, Outputs, Survey
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.dhp.optimiser import ADAM, Factory, Optimiser
@@ -16,16 +16,16 @@ MAX_LEAVES = 1024
 
 
 class Trainable(Protocol):
-    """What DHP needs of a `Rule`: a field `weights`, and a differentiable step on states that have a `mean`."""
+    """What DHP needs of a `Rule`: `weights`, and a differentiable step on states with a field `mean`."""
 
     weights: PyTree
 
     @property
-    def restarts(self) -> bool:
-        """Whether training starts each new context from `fresh`, instead of from the old guess."""
+    def told(self) -> bool:
+        """Whether training is told of jumps, to start again from `fresh`, and is spared outliers."""
 
-    def init(self, key: PRNGKeyArray, family: Family, model: Model, contexts: Array, xs: PyTree) -> Any:
-        """The rule with its first weights, given sampled contexts (as p) and inputs."""
+    def init(self, key: PRNGKeyArray, family: Family, model: Model, survey: Survey) -> Any:
+        """The rule with its first weights."""
 
     def fresh(self, model: Model) -> Any:
         """The state of a step before any observation."""

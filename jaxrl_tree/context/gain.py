@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxrl_tree import dhp
 from jaxrl_tree.context.discerner import Opinion, guarded
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.model import Guess, Model, Outputs
+from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, static
 
@@ -25,9 +25,9 @@ class Gain(Struct):
     hidden: tuple[int, ...] = static()
     weights: PyTree = None
 
-    restarts: ClassVar[bool] = False
+    told: ClassVar[bool] = False
 
-    def init(self, key: PRNGKeyArray, family: Family, model: Model, contexts: Array, xs: PyTree) -> "Gain":
+    def init(self, key: PRNGKeyArray, family: Family, model: Model, survey: Survey) -> "Gain":
         inputs = jnp.concatenate([model.centre, model.input_centre, model.unit])
         return self.replace(weights=self._network(model).init(key, inputs))
 

@@ -2,15 +2,22 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxrl_tree.context.model import Guess
-from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.context import kalman
+from jaxrl_tree.context.discerner import Belief, Discerner
+from jaxrl_tree.context.model import Guess, Model, Outputs
+from jaxrl_tree.core import linalg
+from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
+_UNKNOWN = 0.1, 0.95  # the least and the greatest prior weight of contexts never seen
+_BETWEEN = 0.1  # the root's part of the rest: it stands for contexts between the remembered ones
 
 
 class Memory(Struct):
@@ -28,13 +35,69 @@ class Memory(Struct):
     def empty(cls, dim: int, leaves: int, capacity: int) -> "Memory":
         return cls(density.init(dim, leaves, capacity), jnp.ones(()))
 
+    @property
+    def unknown(self) -> Float[Array, ""]:
+        """The prior probability that the next context is like none in the tree."""
+        return jnp.where(self.tree.inserted > 0, jnp.clip(self.novelty, *_UNKNOWN), 1)
+
     def add(self, p: Guess, blur: Float[Array, ""]) -> "Memory":
         """Remember one context, known to within the variance `blur`."""
         broad = -(p**2 + math.log(2 * math.pi)).sum() / 2
         novel = (density.log_prob(self.tree, p) < broad + 1).astype(float)
         rate = 1 / jnp.minimum(self.tree.inserted + 1, _SPAN).astype(float)
-        return Memory(density.insert(self.tree, p, blur), self.novelty + rate * (novel - self.novelty))
+        novelty = select(all_finite(p), self.novelty + rate * (novel - self.novelty), self.novelty)
+        return Memory(density.insert(self.tree, p, blur), novelty)
 
     def add_all(self, contexts: Float[Array, "count n"]) -> "Memory":
         """Remember contexts that are known exactly."""
         return lax.scan(lambda memory, p: (memory.add(p, jnp.zeros(())), None), self, contexts)[0]
+
+    def recall(self, model: Model, x: PyTree, y: Outputs, beam: int) -> Float[Array, " nodes"]:
+        """The prior probability of the root and of at most `beam` leaves worth trying; 0 for the others."""
+        tree, leaves = self.tree, self.tree.is_leaf
+        if len(leaves) > 2 * beam:
+            leaves = density.search(tree, lambda node: _log_likelihood(model, node, x, y), beam)
+        root = (jnp.arange(len(leaves)) == 0) & (tree.child > 0)
+        return (1 - self.unknown) * jnp.where(
+            root, _BETWEEN, jnp.where(leaves, (1 - _BETWEEN) * tree.share, 0)
+        )
+
+
+def remember(discerner: Discerner, contexts: PyTree) -> Discerner:
+    """Add known contexts, stacked along the first axis of every leaf, to the memory."""
+    memory, contexts = _memory(discerner), discerner.model.program.params.check("contexts", contexts, None)
+    return _with(discerner, _add_all(memory, jax.vmap(discerner.model.standardise)(contexts)))
+
+
+def consolidate(discerner: Discerner, belief: Belief) -> Discerner:
+    """Keep what a belief has added to the memory, so that every later `prior` starts from it."""
+    _memory(discerner)
+    return _with(discerner, belief.state.memory)
+
+
+def forget(discerner: Discerner) -> Discerner:
+    """Empty the memory."""
+    capacity, dim = _memory(discerner).tree.points.shape
+    return _with(discerner, Memory.empty(dim, discerner.rule.leaves, capacity))
+
+
+_add_all = jax.jit(Memory.add_all)
+
+
+def _memory(discerner: Discerner) -> Memory:
+    if getattr(discerner.rule, "memory", None) is None:
+        raise ValueError("discerner has no memory, expected one from Config.create with leaves above 0")
+    return discerner.rule.memory
+
+
+def _with(discerner: Discerner, memory: Memory) -> Discerner:
+    return discerner.replace(rule=discerner.rule.replace(memory=memory))
+
+
+def _log_likelihood(model: Model, node: Gaussian, x: PyTree, y: Outputs) -> Float[Array, ""]:
+    """Of a reading under one node, up to a constant, with the model linearised at the node's mean."""
+    seen = jnp.isfinite(y)
+    spread = linalg.matmul(model.linearise(node.mean, x, seen)[1], node.factor)
+    noise = jnp.where(seen, model.noise**2 + 0.01 * (spread**2).sum(1).mean() + 1e-8, 1)
+    _, whitened, pivots = kalman.eliminate(spread, spread, model.error(node.mean, x, y), noise)
+    return jnp.nan_to_num(-(whitened**2 / 2 + jnp.log(pivots)).sum(), nan=-jnp.inf)

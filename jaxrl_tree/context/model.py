@@ -6,6 +6,7 @@ the outputs differ between contexts.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,12 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, fusion
 from jaxrl_tree.core.pytree import Struct, static
 
 MAX_PARAMS = 512
 MAX_OUTPUTS = 256
-_SAMPLES = 1024
+_SAMPLES, _SOME = 1024, 128
 
 Guess = Float[Array, " n"]
 Outputs = Float[Array, " m"]
@@ -72,7 +73,7 @@ def ravel(tree: PyTree) -> Float[Array, " n"]:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """The traced model. What it closed over is kept apart, so it is batched, saved and loaded like any leaf."""
+    """The traced model. What it closed over is kept apart, to be batched and saved like any leaf."""
 
     function: Any
     text: str = dataclasses.field(repr=False)
@@ -95,6 +96,7 @@ class Model(Struct):
         noise: a reading's standard deviation, in `unit`s.
         input_centre: the mean of the ravelled input.
         input_scale: its standard deviation.
+        batched: treat the outputs side by side, as suits training. In turn they fit in one CPU kernel.
     """
 
     program: Program = static()
@@ -107,6 +109,7 @@ class Model(Struct):
     noise: Outputs
     input_centre: Float[Array, " k"]
     input_scale: Float[Array, " k"]
+    batched: bool = static(default=False)
 
     def params(self, p: Float[Array, "*batch n"]) -> PyTree:
         """A guess as the user's pytree."""
@@ -130,10 +133,14 @@ class Model(Struct):
         """The feedback e of eq. 2; zero where y is missing."""
         return jnp.where(jnp.isfinite(y), self.output(p, x) - y, 0) / self.unit
 
+    def by_rows(self, function: Callable[[Array], Array], rows: Float[Array, "m k"]) -> Array:
+        """`function` on one row for each output."""
+        return lax.map(function, rows) if fusion.on_cpu() and not self.batched else jax.vmap(function)(rows)
+
     def linearise(self, p: Guess, x: PyTree, seen: Bool[Array, " m"]) -> tuple[Outputs, Float[Array, "m n"]]:
-        """`output`, and de/dp. Its rows are pulled back in turn, as a batch would not fit in one kernel."""
+        """`output`, and de/dp."""
         y, pull = jax.vjp(lambda p: self.output(p, x), p)
-        rows = lax.map(lambda row: pull(row)[0], jnp.eye(len(y)) / self.unit[None])
+        rows = self.by_rows(lambda row: pull(row)[0], jnp.eye(len(y)) / self.unit[None])
         return y, jnp.where(seen[:, None], rows, 0)
 
     def confine(self, p: Guess, previous: Guess) -> Guess:
@@ -144,8 +151,24 @@ class Model(Struct):
         return jnp.clip(p, low, high)
 
 
-def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Float[Array, "samples n"], PyTree]:
-    """Trace the model and take its units from sampled contexts. Also returns those, as p, and their inputs."""
+class Survey(Struct):
+    """What was seen while measuring a family.
+
+    Attributes:
+        contexts: sampled contexts, as p.
+        x: one input.
+        effect: the summed square of de/dp, over some of those contexts.
+        effect_at_mean: the same at the mean context.
+    """
+
+    contexts: Float[Array, "samples n"]
+    x: PyTree
+    effect: Guess
+    effect_at_mean: Guess
+
+
+def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
+    """Trace the model, and take its units from sampled contexts and inputs."""
     context = jax.eval_shape(family.context, key)
     size = sum(x.size for x in jax.tree.leaves(context))
     if not 1 <= size <= MAX_PARAMS:
@@ -161,13 +184,10 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Float[Array, "sam
         function, str(traced.jaxpr), Layout.of(context), Layout.of(x), Layout.of(y), traced.jaxpr
     )
 
-    def draw(key: PRNGKeyArray, age: Array) -> tuple[PyTree, PyTree]:
-        context_key, read_key = jax.random.split(key)
-        params = family.context(context_key)
-        return params, family.read(read_key, params, age)[0]
-
+    keys = jax.random.split(key, (2, _SAMPLES))
     ages = jnp.arange(_SAMPLES, dtype=jnp.int32) % jnp.minimum(family.dwell, _SAMPLES).astype(jnp.int32)
-    contexts, xs = jax.vmap(draw)(jax.random.split(key, _SAMPLES), ages)
+    contexts = jax.vmap(family.context)(keys[0])
+    xs, _ = jax.vmap(family.read)(keys[1], contexts, ages)
     others = jax.tree.map(lambda a: jnp.roll(a, 1, 0), contexts)
     outputs = jax.vmap(lambda params, x: family.output(params, x).ravel())
     unit = _root_mean_square(outputs(contexts, xs) - outputs(others, xs)) / math.sqrt(2)
@@ -178,7 +198,15 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Float[Array, "sam
     p = _ratio(flat - centre[None], scale[None])
     inputs = _moments(jax.vmap(ravel, axis_size=_SAMPLES)(xs))
     fixed = [jnp.asarray(constant) for constant in traced.consts]
-    return Model(program, fixed, centre, scale, p.min(0), p.max(0), unit, noise / unit, *inputs), p, xs
+    model = Model(program, fixed, centre, scale, p.min(0), p.max(0), unit, noise / unit, *inputs)
+
+    def effect(p: Guess, x: PyTree) -> Guess:
+        jacobian = model.replace(batched=True).linearise(p, x, unit > 0)[1]
+        return jnp.where(jnp.isfinite(jacobian), jacobian**2, 0).sum(0)
+
+    some, xs = jax.tree.map(lambda a: a[:_SOME], (p, xs))
+    effects = jax.vmap(jax.vmap(effect), (0, None))(jnp.stack([some, 0 * some]), xs).sum(1)
+    return model, Survey(p, jax.tree.map(lambda a: a[0], xs), *effects)
 
 
 def _ratio(a: Array, b: Array) -> Array:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxrl_tree.context.discerner import Belief, Discerner, prior, track
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.pytree import Struct, static
 
 _PROBES = 64
@@ -69,7 +70,7 @@ class Score(Struct):
         return self.errors[..., self.errors.shape[-1] * 4 // 5 :].mean((-1, -2))
 
 
-@functools.partial(jax.jit, static_argnames=("jumps", "dwell"))
+@functools.partial(quick_jit, static_argnames=("jumps", "dwell"))
 def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int = 100) -> Exam:
     """Draw `jumps` + 1 contexts of `dwell` observations each. None comes twice running, if that can be helped."""
     count, dwell = checks.integer("jumps", jumps) + 1, checks.integer("dwell", dwell, 2)

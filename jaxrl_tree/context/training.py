@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree import dhp
@@ -18,6 +19,7 @@ from jaxrl_tree.context.discerner import Discerner
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.model import Model, Outputs, measure
 from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 
 _INIT, _UPDATE = 0, 1
@@ -103,43 +105,46 @@ def init(config: Config, key: PRNGKeyArray, family: Family) -> State:
     return state
 
 
-@jax.jit
+@quick_jit
 def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Bool[Array, ""]]:
     keys = jax.random.split(loop.stream(key, _INIT, 0), 4)
-    model, contexts, xs = measure(family, keys[0])
-    rule = config.rule.init(keys[1], family, model, contexts, xs)
-    some, seen = jax.tree.map(lambda x: x[:32], (contexts, xs)), jnp.ones(len(model.unit), bool)
-    jacobians = jax.vmap(lambda p, x: model.linearise(p, x, seen)[1])(*some)
-    flat = ~(jnp.isfinite(jacobians) & (jacobians != 0)).any()
+    model, survey = measure(family, keys[0])
+    rule = config.rule.init(keys[1], family, model, survey)
+    flat = ~(survey.effect > 0).any()
 
     def stream(i: Array) -> Stream:
-        p, x = jax.tree.map(lambda x: x[i % len(x)], (contexts, xs))
         # The first stream jumps at once, and the others at even intervals.
-        age = _episode(config) - i * (_episode(config) // config.lookahead) // config.batch * config.lookahead
-        return Stream((model.params(p), model.params(p)), age, rule.fresh(model), x, 0 * model.unit, ~seen)
+        windows = _episode(config) // config.lookahead
+        age = (windows - i * windows // config.batch) * config.lookahead
+        params, unseen = model.params(survey.contexts[i]), jnp.zeros(len(model.unit), bool)
+        return Stream((params, params), age, rule.fresh(model), survey.x, 0 * model.unit, unseen)
 
     streams = jax.vmap(stream)(jnp.arange(config.batch, dtype=jnp.int32))
-    inputs = jnp.concatenate([model.centre, model.input_centre, model.unit, jnp.zeros(1)])
-    critic = config.critic_optimiser.init(_critic(config, model).init(keys[2], inputs))
-    seed = jax.random.bits(keys[3], dtype=jnp.uint32)
-    actor = config.actor_optimiser.init(rule.weights)
+    # One vector for each network: an optimiser takes far longer to compile over many small leaves.
+    critic = config.critic_optimiser.init(ravel_pytree(_critic(config, model, keys[2])[1])[0])
+    actor = config.actor_optimiser.init(ravel_pytree(rule.weights)[0])
+    seed = jax.random.key_data(keys[3])[0]
     return State(Discerner(model, rule, flat), actor, critic, streams, seed, jnp.ones(())), flat
 
 
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> tuple[State, Progress]:
     """Advance every stream by `lookahead` observations, and take one step of descent for each network."""
-    model, rule, streams = state.discerner.model, state.discerner.rule, state.streams
+    model, rule, streams = state.discerner.model.replace(batched=True), state.discerner.rule, state.streams
+    network, like = _critic(config, model, key)
+    actor_weights, critic_weights = ravel_pytree(rule.weights)[1], ravel_pytree(like)[1]
+    family = family.replace(outliers=0.0) if rule.told else family
     draw = functools.partial(_draw, config, family, state.seed)
     context, age, jumped, xs, ys, clean = jax.vmap(draw)(jax.random.split(key, config.batch), streams)
     seen = jnp.isfinite(ys)
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # storing every intermediate is slow to compile
     def step(weights: PyTree, s: Any, given: Any, probes: Any) -> dhp.Transition:
         (guess, e), (x, seen, x_next, y_next, jumped) = s, given
         actor = rule.replace(weights=weights)
         guess, charge = actor.step(model, guess, x, e, seen)
         # No guess can foresee a jump, so nothing from the jump on is charged to the guesses before it.
-        guess = select(jumped, actor.fresh(model) if rule.restarts else lax.stop_gradient(guess), guess)
+        guess = select(jumped, actor.fresh(model) if rule.told else lax.stop_gradient(guess), guess)
         error = (jax.vmap(functools.partial(model.error, guess.mean))(*probes) ** 2).mean()
         slope = lax.stop_gradient((error + _TINY) ** (config.power - 1))  # so it has the utility's gradient
         cost = jnp.where(jumped, 0, slope * error + charge)
@@ -148,7 +153,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     def criticise(weights: PyTree, p: Array, x: PyTree, e: Outputs) -> Array:
         size = jnp.sqrt((e**2).mean() + _TINY)
         inputs = jnp.concatenate([p / 2, model.features(x) / 2, e / size / 2, jnp.log(size)[None] / 4 + 0.5])
-        return _critic(config, model).apply(weights, inputs)  # type: ignore[return-value]
+        return network.apply(critic_weights(weights), inputs)  # type: ignore[return-value]
 
     def unit(e: Array) -> Array:
         """The size of dU/de, which the costates share."""
@@ -168,7 +173,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     given = preceded(streams.x, xs), preceded(streams.seen, seen), xs, ys, jumps
     out = dhp.targets(
         lambda weights, s, given: jax.vmap(step, (None, 0, 0, 0))(weights, s, given, (xs, clean)),
-        state.actor.weights,
+        rule.weights,
         (streams.guess, streams.e),
         jax.tree.map(lambda x: x.swapaxes(0, 1), given),
         costate if config.bootstrap else None,
@@ -181,7 +186,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
         return dhp.critic_loss(estimate, target, (~jumped).astype(float))
 
     loss, gradient = jax.value_and_grad(critic_loss)(state.critic.weights)
-    actor, skipped = config.actor_optimiser.descend(state.actor, out.gradient)
+    actor, skipped = config.actor_optimiser.descend(state.actor, ravel_pytree(out.gradient)[0])
     critic, _ = config.critic_optimiser.descend(state.critic, gradient)
 
     def carry_on(stream: Stream) -> Stream:
@@ -195,7 +200,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     running = state.error + rate * (jnp.fmin(error, 10 * _USELESS) - state.error)
     failed = (running > _USELESS) | (actor.skipped > actor.step // 2)
     diverged = state.diverged | ((actor.step >= config.num_steps) & failed)
-    discerner = Discerner(model, rule.replace(weights=actor.weights), diverged)
+    discerner = Discerner(state.discerner.model, rule.replace(weights=actor_weights(actor.weights)), diverged)
     return State(discerner, actor, critic, streams, state.seed, running), Progress(error, loss, skipped)
 
 
@@ -242,7 +247,7 @@ def train(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(quick_jit, static_argnums=(4, 5, 6))
 def _run(
     config: Config,
     state: State,
@@ -262,8 +267,10 @@ def _episode(config: Config) -> int:
     return -(-config.episode_length // config.lookahead) * config.lookahead
 
 
-def _critic(config: Config, model: Model) -> dhp.MLP:
-    return dhp.MLP(len(model.centre) + len(model.unit), config.hidden)
+def _critic(config: Config, model: Model, key: PRNGKeyArray) -> tuple[dhp.MLP, PyTree]:
+    """The network from (p, x, e) to (dJ/dp, dJ/de), and first weights for it."""
+    network = dhp.MLP(len(model.centre) + len(model.unit), config.hidden)
+    return network, network.init(key, jnp.zeros(network.outputs + len(model.input_centre) + 1))
 
 
 def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream: Stream) -> tuple:

@@ -157,11 +157,14 @@ def search(tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int
 
 
 def _is_nearer_second(points: Float[Array, "*batch d"], means: Float[Array, "2 d"]) -> Bool[Array, "*batch"]:
-    return ((points - means.mean(0)) * (means[1] - means[0])).sum(-1) > 0
+    normal = means[1] - means[0]
+    return linalg.matvec(jnp.atleast_2d(points), normal).reshape(points.shape[:-1]) > linalg.dot(
+        means.mean(0), normal
+    )
 
 
 def _mean(values: Float[Array, "capacity d"], mine: Bool[Array, " capacity"]) -> Float[Array, " d"]:
-    return jnp.where(mine[:, None], values, 0).sum(0) / jnp.maximum(mine.sum(), 1).astype(float)
+    return linalg.matvec(values.T, mine.astype(float)) / jnp.maximum(mine.sum(), 1).astype(float)
 
 
 def _fit(points: Array, blur: Array, mine: Bool[Array, " capacity"]) -> tuple[Gaussian, Array, Array]:
