@@ -6,7 +6,7 @@ default discerner gets from the family: its scales, its range and its noise. Set
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ class SGD(_Rule):
 
     rate: Scalar
 
-    GRID = {"rate": _RATES, "offset": _OFFSETS}  # noqa: RUF012
+    GRID: ClassVar[Grid] = {"rate": _RATES, "offset": _OFFSETS}
 
     def observe(self, model: Model, state: tuple[Guess], x: PyTree, y: Outputs) -> tuple[Any, Array]:
         (p,), (e, jacobian) = state, _linearise(model, state[0], x, y)
@@ -66,7 +66,7 @@ class Adam(_Rule):
     momentum: Scalar
     decay: Scalar
 
-    GRID = {
+    GRID: ClassVar[Grid] = {
         "rate": _RATES,
         "momentum": (0, 0.3, 0.5, 0.7, 0.9),
         "decay": (0.9, 0.99, 0.999),
@@ -92,7 +92,7 @@ class GaussNewton(_Rule):
     damping: Scalar
     relative: Scalar
 
-    GRID = {
+    GRID: ClassVar[Grid] = {
         "damping": (*_SMALL, 3),
         "relative": (*_SMALL, 3),
         "rate": (0.2, 0.4, 0.6, 0.8, 1, 1.2),
@@ -119,7 +119,7 @@ class EKF(_Rule):
     mean: Guess
     covariance: Float[Array, "n n"]
 
-    GRID = {  # noqa: RUF012
+    GRID: ClassVar[Grid] = {
         "process": _SMALL,
         "relative": _SMALL,
         "floor": _SMALL,

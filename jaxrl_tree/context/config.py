@@ -115,12 +115,12 @@ class Config(Struct):
         )
 
     @classmethod
-    def paper(cls, discount: float | Array = 0.9, **settings: Any) -> "Config":
+    def paper(cls, discount: float | Array = 0.5, **settings: Any) -> "Config":
         """The paper's method: a memoryless network, one-step DHP, and 50 contexts of 100 observations each.
 
         It takes the settings of `create`, but has no memory.
         """
         paper = {"num_steps": 20_000, "lookahead": 1, "batch": 1, "episode_length": 100, "contexts": 50}
-        completions = {"power": 0.0, "hidden": (32,), "actor_rate": 3e-3, "critic_rate": 3e-3}
+        completions = {"power": 0.0, "hidden": (32,), "actor_rate": 3e-3, "critic_rate": 5e-4}
         config = cls.create(discount, **{**paper, **completions, **settings})
         return config.replace(rule=Gain(config.hidden))

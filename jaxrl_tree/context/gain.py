@@ -1,10 +1,10 @@
 """The paper's discerner: p' = CD(x, p, e) (eq. 3), with no memory but the guess and no use of derivatives.
 
-The paper leaves the form of CD open. A plain network keeps an error floor, and on some models never recovers.
+The paper leaves the form of CD open. A plain network keeps an error floor, and sometimes never recovers.
 Here it is p + G(x, p, e) e, which rests exactly when the feedback is zero.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
@@ -12,24 +12,34 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxrl_tree import dhp
 from jaxrl_tree.context.discerner import Opinion, guarded
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
+from jaxrl_tree.context.model import Model, Outputs, Survey
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, static
 
-_SHRINK = 0.5  # inputs of unit variance would saturate the network
+_RIDGE = 1e-2  # keeps outputs that move together from being told apart by their rounding
+_SOFTEN = 0.3  # a large error says little about how far to go
 
 
 class Gain(Struct):
-    """A network that gives the matrix G. It is a `Rule` and a `Trainable`."""
+    """A network that gives the matrix G. It is a `Rule` and a `Trainable`.
+
+    The feedback is whitened first: outputs that nearly move together would need gains too large to learn.
+    """
 
     hidden: tuple[int, ...] = static()
     weights: PyTree = None
+    whitener: Any = None
 
     told: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, family: Family, model: Model, survey: Survey) -> "Gain":
         inputs = jnp.concatenate([model.centre, model.input_centre, model.unit])
-        return self.replace(weights=self._network(model).init(key, inputs))
+        covariance = jnp.matmul(survey.errors.T, survey.errors, precision="highest") / (
+            2 * len(survey.errors)
+        )
+        factor = linalg.cholesky(covariance + jnp.diag(model.noise**2 + _RIDGE))
+        whitener = linalg.solve_lower(factor, jnp.eye(len(factor))).T
+        return self.replace(weights=self._network(model).init(key, inputs), whitener=whitener)
 
     def start(self, model: Model) -> Opinion:
         return Opinion(jnp.zeros_like(model.centre))
@@ -39,8 +49,11 @@ class Gain(Struct):
     def step(
         self, model: Model, state: Opinion, x: PyTree, e: Outputs, seen: Bool[Array, " m"]
     ) -> tuple[Opinion, Float[Array, ""]]:
-        p: Guess = state.mean
-        gain = self._network(model).apply(self.weights, _SHRINK * jnp.concatenate([p, model.features(x), e]))
+        p, e = state.mean, linalg.matvec(self.whitener, e)
+        e = e / jnp.sqrt(1 + _SOFTEN * (e**2).mean())
+        gain = self._network(model).apply(
+            self.weights, jnp.concatenate([p / 4, model.features(x) / 4, e / 2])
+        )
         moved = p + linalg.matvec(jnp.reshape(gain, (len(p), len(e))), e)  # type: ignore[arg-type]
         margin = (model.high - model.low) / 4  # the network knows nothing further out
         return Opinion(jnp.clip(moved, model.low - margin, model.high + margin)), jnp.zeros(())

@@ -157,12 +157,14 @@ class Survey(Struct):
     Attributes:
         contexts: sampled contexts, as p.
         x: one input.
+        errors: the feedback e when one context is taken for another.
         effect: the summed square of de/dp, over some of those contexts.
         effect_at_mean: the same at the mean context.
     """
 
     contexts: Float[Array, "samples n"]
     x: PyTree
+    errors: Float[Array, "samples m"]
     effect: Guess
     effect_at_mean: Guess
 
@@ -190,7 +192,8 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     xs, _ = jax.vmap(family.read)(keys[1], contexts, ages)
     others = jax.tree.map(lambda a: jnp.roll(a, 1, 0), contexts)
     outputs = jax.vmap(lambda params, x: family.output(params, x).ravel())
-    unit = _root_mean_square(outputs(contexts, xs) - outputs(others, xs)) / math.sqrt(2)
+    differences = outputs(contexts, xs) - outputs(others, xs)
+    unit = _root_mean_square(differences) / math.sqrt(2)
     noise = jnp.broadcast_to(family.noise, y.shape).ravel()
     unit = jnp.where(unit > 0, unit, jnp.where(noise > 0, noise, 1))
     flat = jax.vmap(ravel)(contexts)
@@ -206,7 +209,8 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
 
     some, xs = jax.tree.map(lambda a: a[:_SOME], (p, xs))
     effects = jax.vmap(jax.vmap(effect), (0, None))(jnp.stack([some, 0 * some]), xs).sum(1)
-    return model, Survey(p, jax.tree.map(lambda a: a[0], xs), *effects)
+    errors = jnp.where(jnp.isfinite(differences), differences, 0) / unit[None]
+    return model, Survey(p, jax.tree.map(lambda a: a[0], xs), errors, *effects)
 
 
 def _ratio(a: Array, b: Array) -> Array:
