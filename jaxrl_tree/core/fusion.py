@@ -11,24 +11,33 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 T = TypeVar("T")
 
+LARGE = 4096  # XLA hands a reduction over this many elements to a library
+
 _FUSIBLE = frozenset(
     """
     abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type
     broadcast_in_dim cbrt ceil clamp closed_call concatenate cond convert_element_type copy cos cosh
-    custom_jvp_call custom_vjp_call div dynamic_slice dynamic_update_slice eq erf erf_inv erfc exp exp2 expm1
-    floor gather ge gt integer_pow iota is_finite jit le le_to log log1p logistic lt lt_to max min mul ne neg
-    nextafter not or pad pow random_bits random_fold_in random_seed random_split random_unwrap random_wrap
-    reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
-    squeeze stack stop_gradient sub tan tanh threefry2x32 transpose unstack while xor
+    custom_jvp_call custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv
+    erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to log log1p logistic lt lt_to
+    max min mul ne neg nextafter not optimization_barrier or pad pow random_bits random_fold_in random_seed
+    random_split random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
+    rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh threefry2x32 transpose unstack while
+    xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
+
+
+def on_cpu() -> bool:
+    """Whether programs are built for a CPU. Either form gives the right result on any device."""
+    return jax.default_backend() == "cpu"
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -39,15 +48,33 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _fusible(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name == "dot_general":  # products with a vector need no library call
-        shapes = [variable.aval.shape for variable in equation.invars]  # type: ignore[attr-defined]
-        return min(map(len, shapes)) == 1 and max(map(math.prod, shapes)) <= 64 * 64
-    return equation.primitive.name in _FUSIBLE
+    name, shapes = equation.primitive.name, [getattr(v.aval, "shape", ()) for v in equation.invars]
+    if name == "dot_general":  # products with a vector need no library call
+        return min(map(len, shapes)) == 1 and max(map(math.prod, shapes)) <= 512 * 512
+    if name.startswith("reduce_") and math.prod(shapes[0]) >= LARGE:
+        return False
+    return name in _FUSIBLE
 
 
 def obstacles(jaxpr: core.Jaxpr) -> set[str]:
     """The primitives that keep this program from becoming one kernel."""
     return {equation.primitive.name for equation in _equations(jaxpr) if not _fusible(equation)}
+
+
+def materialise(values: T) -> T:
+    """Compute `values` here, once.
+
+    XLA would otherwise repeat a cheap look-up wherever its result is used, even after the table was written
+    to, and keep a copy of the whole table for that. JAX 0.10 drops barriers before it fuses; a call stays.
+    """
+    if not on_cpu():
+        return values
+    return set_xla_metadata(_barrier(values), inlineable="false")
+
+
+@jax.jit
+def _barrier(values: T) -> T:
+    return lax.optimization_barrier(values)
 
 
 def one_kernel(function: Callable[..., T], *arguments: Any) -> T:
@@ -59,23 +86,34 @@ def one_kernel(function: Callable[..., T], *arguments: Any) -> T:
     # Tracing turns whatever `function` closes over, vmapped values too, into explicit inputs.
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
 
+    operands = [*program.consts, *jax.tree.leaves(arguments)]
+
+    def evaluate(*operands: Any) -> list[Any]:
+        split = len(program.consts)
+        return jax.core.eval_jaxpr(program.jaxpr, list(operands[:split]), *operands[split:])
+
+    fuse = on_cpu() and not obstacles(program.jaxpr) and all(map(jnp.size, operands))
+    outputs = _kernel(evaluate)(*operands) if fuse else evaluate(*operands)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _kernel(evaluate: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     @jax.jit
-    def call(constants: list[Any], inputs: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(program.jaxpr, constants, *inputs)
+    def call(*operands: Any) -> tuple[list[Any], list[Any]]:
+        # XLA aborts the process on a kernel with an unused operand, so return an element of each.
+        return evaluate(*operands), [lax.slice(x.ravel(), (0,), (1,)).copy() for x in operands]
 
     @jax.custom_batching.custom_vmap
-    def kernel(*operands: list[Any]) -> list[Any]:
+    def kernel(*operands: Any) -> list[Any]:
         # Every output carries the hint, as an unused output takes its hint with it.
-        return set_xla_metadata(call(*operands), xla_cpu_small_call="true", inlineable="false")
+        return set_xla_metadata(call(*operands), xla_cpu_small_call="true", inlineable="false")[0]
 
     @kernel.def_vmap
-    def one_by_one(size: int, batched: list[list[bool]], *operands: list[Any]) -> tuple[Any, Any]:
+    def one_by_one(size: int, batched: list[bool], *operands: Any) -> tuple[list[Any], list[bool]]:
         def member(i: jax.Array) -> list[Any]:
-            return kernel(*jax.tree.map(lambda b, x: x[i] if b else x, tuple(batched), operands))
+            return kernel(*(x[i] if b else x for b, x in zip(batched, operands, strict=True)))
 
         outputs = lax.map(member, lax.iota("int32", size))
         return outputs, [True] * len(outputs)
 
-    fuse = jax.default_backend() == "cpu" and not obstacles(program.jaxpr)
-    outputs = (kernel if fuse else call)(list(program.consts), jax.tree.leaves(arguments))
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return kernel

@@ -4,12 +4,15 @@ LAPACK calls, scatters and library matrix products would keep a loop from compil
 `fusion`). Multiplying and summing also stays at full float32 precision on GPUs. Leading axes broadcast.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+from jaxrl_tree.core import fusion
 
 T = TypeVar("T")
 
@@ -42,12 +45,21 @@ def dot(a: Vector, b: Vector) -> Float[Array, "*batch"]:
 
 def matvec(a: Matrix, x: Vector) -> Vector:
     """A x."""
+    if a.ndim == 2 and x.ndim == 1 and (len(x) > 32 or a.size >= fusion.LARGE):
+        return jnp.matmul(a, x, precision="highest")
     return dot(a, x[..., None, :])
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
     """A B."""
-    return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
+    shape = (*jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if math.prod(shape) * a.shape[-1] < fusion.LARGE or not fusion.on_cpu():
+        return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
+
+    def add_term(j: Any, total: Array) -> Array:
+        return total + outer(take(a, j, -1), take(b, j, -2))
+
+    return lax.fori_loop(0, a.shape[-1], add_term, jnp.zeros(shape, jnp.result_type(a, b)))
 
 
 def outer(a: Vector, b: Vector) -> Matrix:

@@ -22,6 +22,7 @@ class Struct:
     """Subclasses are `flax.struct` dataclasses, and type checkers know their fields."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         struct.dataclass(cls)
 
     def replace(self, **changes: Any) -> Self:

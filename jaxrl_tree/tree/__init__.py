@@ -1,1 +1,46 @@
-"""The behaviour tree."""
+"""The behaviour tree: a growing, self-pruning tree of Gaussians that learns continuous actions from reward."""
+
+from jaxrl_tree.core.loop import Record
+from jaxrl_tree.tree.config import Config
+from jaxrl_tree.tree.distribution import (
+    Mixture,
+    Solutions,
+    joint_log_prob,
+    log_prob,
+    mixture,
+    novelty,
+    solutions,
+)
+from jaxrl_tree.tree.learner import Decision, Info, State, act, greedy, init, update
+from jaxrl_tree.tree.logs import Log, fit, update_batch
+from jaxrl_tree.tree.running import ClosedLoop, History, Task, run, run_closed_loop, train
+from jaxrl_tree.tree.text import summary
+
+__all__ = [
+    "ClosedLoop",
+    "Config",
+    "Decision",
+    "History",
+    "Info",
+    "Log",
+    "Mixture",
+    "Record",
+    "Solutions",
+    "State",
+    "Task",
+    "act",
+    "fit",
+    "greedy",
+    "init",
+    "joint_log_prob",
+    "log_prob",
+    "mixture",
+    "novelty",
+    "run",
+    "run_closed_loop",
+    "solutions",
+    "summary",
+    "train",
+    "update",
+    "update_batch",
+]

@@ -1,0 +1,77 @@
+"""Branches, loops and writes that stay cheap under `vmap`.
+
+Plain `vmap` turns a `cond` or a `while_loop` into a `select` over everything it carries, so a step would
+cost as much as the whole tree. Here a body masks its own writes, row by row, and is harmless when its
+condition is false. A CPU skips it when no member of the batch needs it. An accelerator always runs it, as
+reading the condition would be a round trip to the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool
+
+from jaxrl_tree.core import fusion
+
+T = TypeVar("T")
+
+
+def read(table: T, *index: ArrayLike) -> T:
+    """`leaf[index]` of every leaf, for scalar indices known to be in range."""
+
+    def row(leaf: Array) -> Array:
+        shape = leaf.shape[len(index) :]
+        sizes = (1,) * len(index) + shape
+        return lax.dynamic_slice(leaf, _corner(leaf, index), sizes, allow_negative_indices=False).reshape(
+            shape
+        )
+
+    return fusion.materialise(jax.tree.map(row, table))
+
+
+def write(table: T, row: T, *index: ArrayLike, where: ArrayLike = True) -> T:
+    """`table` with `row` at `index`, if `where`. A None in `row` leaves that part alone."""
+
+    def put(new: Array | None, leaf: Any) -> Any:
+        if new is None:
+            return leaf
+        new = jnp.asarray(new, leaf.dtype)
+        if where is not True:
+            new = jnp.where(where, new, read(leaf, *index))
+        block = new.reshape((1,) * len(index) + leaf.shape[len(index) :])
+        return lax.dynamic_update_slice(leaf, block, _corner(leaf, index), allow_negative_indices=False)
+
+    return jax.tree.map(put, row, table, is_leaf=lambda x: x is None)
+
+
+def _corner(leaf: Array, index: tuple[ArrayLike, ...]) -> list[Array]:
+    return [jnp.asarray(i, jnp.int32) for i in (*index, *[0] * (leaf.ndim - len(index)))]
+
+
+@jax.custom_batching.custom_vmap
+def _any_member(flag: Array) -> Array:
+    return flag
+
+
+@_any_member.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_member(flags.any()), False
+
+
+def when(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
+    """`body(carry)`, which must change nothing unless `condition`."""
+    if not fusion.on_cpu():
+        return body(carry)
+    # A loop of zero or one rounds updates its carry in place, where `cond` would copy it.
+    rounds = _any_member(condition).astype(jnp.int32)
+    return lax.fori_loop(jnp.int32(0), rounds, lambda _, carry: body(carry), carry)
+
+
+def walk(going: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], carry: T, most: int) -> T:
+    """Repeat `body` while `going`, which lasts at most `most` rounds. After that it must change nothing."""
+    if not fusion.on_cpu():
+        return lax.fori_loop(0, most, lambda _, carry: body(carry), carry)
+    return lax.while_loop(lambda carry: _any_member(going(carry)), body, carry)

@@ -1,0 +1,52 @@
+"""The default rule's settings, and the two reward scales in which they are measured."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.tree.rule import Scalar
+
+_WINDOW = 256
+_SMALLEST = 1e-15
+
+
+class Settings(Struct):
+    """See `Config.create`."""
+
+    learning_rate: Scalar
+    entropy: Scalar
+    min_noise: Scalar
+    temperature: Scalar
+    exploration: Scalar
+    probation: Scalar
+    period: Scalar
+    support: Scalar
+    outlier: Scalar
+
+
+class Scale(Struct):
+    """Running means over the whole tree, which follow the rewards when they grow or shrink.
+
+    Attributes:
+        surprise: S, the size of a residual.
+        range: R, how much the choice of response matters.
+        count: the weight behind both.
+    """
+
+    surprise: Scalar
+    range: Scalar
+    count: Scalar
+
+    @classmethod
+    def unit(cls) -> "Scale":
+        """For rewards that were just standardised."""
+        return cls(jnp.full((), 0.8, float), jnp.full((), 1.1, float), jnp.full((), 32.0, float))
+
+    def observe(self, residual: Scalar, values: Float[Array, " experts"], weight: Scalar) -> "Scale":
+        """After one more reward, in a cell whose experts expected `values`."""
+        count = jnp.minimum(self.count + weight, _WINDOW)
+        surprise = self.surprise + weight / count * (jnp.abs(residual) - self.surprise)
+        width = self.range + weight / count * (
+            1.4 * surprise + 0.62 * (values.max() - values.min()) - self.range
+        )
+        return Scale(jnp.maximum(surprise, _SMALLEST), jnp.maximum(width, _SMALLEST), count)

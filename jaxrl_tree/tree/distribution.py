@@ -1,0 +1,130 @@
+"""The tree as a distribution, under either rule. With `depth`, it is the tree cut there (eq. 1)."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+from jaxtyping import Array, Bool, Float
+
+from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.tree import units
+from jaxrl_tree.tree.config import Config
+from jaxrl_tree.tree.learner import State, Vector, explain, nodes_at, prepare
+from jaxrl_tree.tree.rule import Candidates
+
+_query = functools.partial(jax.jit, static_argnames="depth")
+
+_STARTS = 16  # the heaviest components, from which solutions are sought
+_SAME = 0.05  # peaks this close, as a share of half the range, are one solution
+
+
+class Mixture(Struct):
+    """Gaussians over the raw response, in the user's units. The weights sum to 1; unused rows have 0."""
+
+    weights: Float[Array, " components"]
+    means: Float[Array, "components dy"]
+    covariances: Float[Array, "components dy dy"]
+
+
+class Solutions(Struct):
+    """The peaks of the response density, the likeliest first. Take `responses[found]`.
+
+    Attributes:
+        responses: within the bounds.
+        shares: how often the tree responds near each.
+        found: which rows are solutions.
+    """
+
+    responses: Float[Array, "rows dy"]
+    shares: Float[Array, " rows"]
+    found: Bool[Array, " rows"]
+
+
+def _candidates(config: Config, state: State, stimulus: Vector, depth: int | None) -> Candidates:
+    x = prepare(config, state, stimulus)[1]
+    return config.rule.candidates(nodes_at(config, state, depth), x)
+
+
+@_query
+def log_prob(
+    config: Config, state: State, stimulus: Vector, raw: Vector, *, depth: int | None = None
+) -> Float[Array, ""]:
+    """The exact log density of a draw before clipping, in the user's units."""
+    raw = checks.array("raw", raw, (config.response_dim,))
+    return special.logsumexp(explain(config, _candidates(config, state, stimulus, depth), raw)[0])
+
+
+@_query
+def mixture(config: Config, state: State, stimulus: Vector, *, depth: int | None = None) -> Mixture:
+    """p(y | x) of eq. 5, whose density `log_prob` gives."""
+    candidates, width = _candidates(config, state, stimulus, depth), units.half_width(config)
+    covariances = candidates.response.covariance * linalg.outer(width, width)[None]
+    return Mixture(
+        jnp.exp(candidates.log_weight), units.user_response(config, candidates.response.mean), covariances
+    )
+
+
+@jax.jit
+def solutions(config: Config, state: State, stimulus: Vector, *, min_share: float = 0.05) -> Solutions:
+    """The distinct responses that the tree gives at least `min_share` of the time, such as an arm's two elbows."""
+    candidates = _candidates(config, state, stimulus, None)
+    log_weight, heaviest = lax.top_k(candidates.log_weight, min(_STARTS, len(candidates.log_weight)))
+    parts = jax.tree.map(lambda x: x[heaviest], candidates.response)
+    peaks = jnp.clip(jax.vmap(lambda start: _climb(log_weight, parts, start))(parts.mean), -1, 1)
+    # Each peak joins the heaviest one near it.
+    leader = jnp.argmax(jnp.abs(peaks[:, None] - peaks[None]).max(-1) < _SAME, 1)
+    shares = jax.ops.segment_sum(jnp.exp(log_weight), leader[leader], len(leader))
+    order = jnp.argsort(-shares)
+    responses = jnp.clip(units.user_response(config, peaks[order]), config.low[None], config.high[None])
+    return Solutions(responses, shares[order], (shares[order] >= min_share) & (shares[order] > 0))
+
+
+def _climb(log_weight: Array, parts: Gaussian, start: Float[Array, " dy"]) -> Float[Array, " dy"]:
+    """A peak of the mixture, by the fixed point y = (sum r P)^-1 sum r P m over precisions P."""
+    whitener = jax.vmap(parts.replace(mean=jnp.zeros_like(parts.mean)).whiten, out_axes=-1)(
+        jnp.eye(len(start))
+    )
+    precisions = linalg.matmul(whitener.mT, whitener)
+
+    def step(_: Array, y: Array) -> Array:
+        weighted = jax.nn.softmax(log_weight + parts.log_prob(y))[:, None, None] * precisions
+        return y + jnp.linalg.solve(weighted.sum(0), linalg.matvec(weighted, parts.mean - y[None]).sum(0))
+
+    return lax.fori_loop(0, 50, step, start)
+
+
+@_query
+def joint_log_prob(
+    config: Config, state: State, stimulus: Vector, raw: Vector, *, depth: int | None = None
+) -> Float[Array, ""]:
+    """The behaviour distribution p(x, y) of eq. 4: the weighted sum of the leaves' joint Gaussians."""
+    stimulus, x = prepare(config, state, stimulus)
+    y = units.standard_response(config, checks.array("raw", raw, (config.response_dim,)))
+    nodes = nodes_at(config, state, depth)
+    masses, densities = config.rule.masses(nodes), nodes.joint.log_prob(jnp.concatenate([x, y]))
+    standard = special.logsumexp(jnp.where(masses > 0, jnp.log(masses) + densities, -jnp.inf))
+    return (
+        standard + units.stimulus_log_slope(state.stimuli, stimulus) - jnp.log(units.half_width(config)).sum()
+    )
+
+
+@jax.jit
+def novelty(config: Config, state: State, stimulus: Vector) -> Float[Array, ""]:
+    """The distance to the nearest leaf, in that leaf's standard deviations per stimulus dimension.
+
+    It is about 1 or less where the tree has been, and grows without limit away from there. A change in a
+    coordinate that never varied before is very novel, and a stimulus that is not finite is infinitely so.
+    """
+    stimulus, _ = prepare(config, state, stimulus)
+    scale = state.stimuli
+    resolution = 1e-5 * jnp.abs(scale.centre) + 1e-20
+    x = units.standard_stimulus(
+        scale.replace(spread=jnp.where(scale.spread > 0, scale.spread, resolution)), stimulus
+    )
+    u = jax.tree.map(lambda leaf: leaf[:, 0], state.nodes.joint).marginal(len(x)).whiten(x)
+    distances = jnp.where(state.nodes.branches.tips(), jnp.sqrt((u**2).mean(-1)), jnp.inf)
+    return jnp.where(jnp.isfinite(stimulus).all(), distances.min(), jnp.inf)
