@@ -1,7 +1,34 @@
 """Dual Heuristic Programming: train a differentiable policy with a critic that learns dJ/ds."""
 
+from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.equations import Targets, Transition, critic_loss, targets
-from jaxrl_tree.dhp.networks import MLP
+from jaxrl_tree.dhp.jacobians import check_jacobians
+from jaxrl_tree.dhp.learner import Info, State, costate, init, policy, update
+from jaxrl_tree.dhp.networks import MLP, Potential, Residual
 from jaxrl_tree.dhp.optimiser import Optimiser, Trainee
+from jaxrl_tree.dhp.problem import Problem
+from jaxrl_tree.dhp.training import Diverged, run, train
 
-__all__ = ["MLP", "Optimiser", "Targets", "Trainee", "Transition", "critic_loss", "targets"]
+__all__ = [
+    "MLP",
+    "Config",
+    "Diverged",
+    "Info",
+    "Optimiser",
+    "Potential",
+    "Problem",
+    "Residual",
+    "State",
+    "Targets",
+    "Trainee",
+    "Transition",
+    "check_jacobians",
+    "costate",
+    "critic_loss",
+    "init",
+    "policy",
+    "run",
+    "targets",
+    "train",
+    "update",
+]

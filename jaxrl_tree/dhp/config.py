@@ -1,0 +1,95 @@
+"""The settings of a DHP run."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.dhp.optimiser import ADAM, Factory, Optimiser
+
+
+class Config(Struct):
+    """Make one with `create` or `paper`, which describe the fields."""
+
+    discount: Float[Array, ""]
+    episode_length: Float[Array, ""]
+    actor_optimiser: Optimiser
+    critic_optimiser: Optimiser
+    num_steps: int = static()
+    lookahead: int = static()
+    batch: int = static()
+    hidden: tuple[int, ...] = static()
+    actor: nn.Module | None = static()
+    critic: nn.Module | None = static()
+    bootstrap: bool = static()
+    potential: bool = static(default=True)
+
+    @classmethod
+    def create(
+        cls,
+        discount: float | Array = 0.99,
+        *,
+        num_steps: int = 3000,
+        lookahead: int = 10,
+        batch: int = 64,
+        episode_length: float | Array | None = None,
+        hidden: tuple[int, ...] = (32, 32),
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        actor_rate: float | Array = 3e-3,
+        critic_rate: float | Array = 3e-3,
+        optimiser: Factory = ADAM,
+        bootstrap: bool = True,
+    ) -> "Config":
+        """The defaults: n-step DHP.
+
+        Args:
+            discount: per step of the plant, from 0 to 1.
+            num_steps: the updates that `train` makes. The learning rates fall to zero over them.
+            lookahead: steps of the plant that an update unrolls before the critic takes over.
+            batch: episodes run side by side. Every other one starts afresh at each update.
+            episode_length: steps after which the others are cut, at the end of an update. A cut is not an
+                end: the critic still looks past it. By default 2 / (1 - discount), at most 500.
+            hidden: the hidden layers of the default networks; `()` makes them affine.
+            actor: a flax module from one standardised observation vector to `action_dim` outputs.
+            critic: a flax module from one standardised `Problem.inputs` vector either to the costate, with an
+                output for each floating-point number of the state, or to a scalar whose gradient it is.
+            actor_rate: the actor's first learning rate.
+            critic_rate: the critic's.
+            optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
+            bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
+        """
+        discount = checks.setting("discount", discount, 0, 1)
+        num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
+        if episode_length is None:
+            episode_length = 2 / jnp.maximum(1 - discount, 2 / 500)
+        for name, network in ("actor", actor), ("critic", critic):
+            if network is not None and not isinstance(network, nn.Module):
+                raise ValueError(f"{name} must be an instance of flax.linen.Module, got {network!r}")
+        if not isinstance(hidden, tuple | list):
+            raise ValueError(f"hidden must be a tuple of layer sizes, got {hidden!r}")
+        return cls(
+            discount,
+            checks.setting("episode_length", episode_length, 1),
+            Optimiser.create(checks.setting("actor_rate", actor_rate), num_steps, factory=optimiser),
+            Optimiser.create(checks.setting("critic_rate", critic_rate), num_steps, factory=optimiser),
+            num_steps,
+            checks.integer("lookahead", lookahead),
+            checks.integer("batch", batch),
+            tuple(checks.integer("hidden", size) for size in hidden),
+            actor,
+            critic,
+            bool(bootstrap),
+        )
+
+    @classmethod
+    def paper(cls, discount: float | Array = 0.99, **settings: Any) -> "Config":
+        """The paper's method: the critic takes over after one step, and its outputs are the costate itself.
+
+        It takes the settings of `create`.
+        """
+        config = cls.create(discount, **{"lookahead": 1, "num_steps": 10_000, **settings})
+        return config.replace(potential=False)

@@ -1,0 +1,258 @@
+"""An actor and a critic for a `Problem`: their state, their answers, and one DHP update."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from jaxrl_tree.core.pytree import Struct, select
+from jaxrl_tree.dhp import equations
+from jaxrl_tree.dhp.config import Config
+from jaxrl_tree.dhp.networks import Potential, Residual
+from jaxrl_tree.dhp.optimiser import Trainee
+from jaxrl_tree.dhp.problem import Action, Problem, conform, ravel, unravel
+from jaxrl_tree.dhp.units import Units, coordinates, measure
+
+_WIDENING = 0.02  # the most by which a unit grows in one update
+_COSTATE_BOUNDS = 4.0, 400.0  # in units of value per unit of state, at the first and the last update
+_FAR = 4.0  # in units of the state, and in ranges of the cost of a fresh start
+
+
+class State(Struct):
+    """A DHP learner.
+
+    Attributes:
+        actor: its weights and optimiser state. `actor.skipped` counts updates that were not finite.
+        critic: the same for the critic.
+        units: what the networks' inputs and outputs are measured in.
+        episodes: the batch of plant states from which the next update starts.
+        ages: the steps since each of them was reset.
+        dropped: how many episodes have been left out of an update because they were not finite.
+        diverged: whether training has ended in a policy under which the plant runs away.
+    """
+
+    actor: Trainee
+    critic: Trainee
+    units: Units
+    episodes: PyTree
+    ages: Int[Array, " batch"]
+    dropped: Int[Array, ""]
+    diverged: Bool[Array, ""]
+
+    @property
+    def step(self) -> Int[Array, ""]:
+        """The number of updates so far."""
+        return self.actor.step
+
+
+class Info(Struct):
+    """What happened in one update.
+
+    Attributes:
+        cost: the mean cost per step over the batch, in the problem's units.
+        critic_loss: the Huber loss of the standardised costates.
+        escaped: the share of the batch that was reset because it ran away.
+        dropped: the share that was left out because it was not finite.
+        skipped: whether the actor or the critic was left as it was, because its update was not finite.
+    """
+
+    cost: Float[Array, ""]
+    critic_loss: Float[Array, ""]
+    escaped: Float[Array, ""]
+    dropped: Float[Array, ""]
+    skipped: Bool[Array, ""]
+
+
+@jax.jit
+def init(config: Config, key: PRNGKeyArray, problem: Problem) -> State:
+    """Measure the problem's units, and start the networks and the episodes."""
+    keys = jax.random.split(key, 3 + config.batch)
+    episodes = jax.vmap(problem.start)(keys[3:])
+    one = jax.tree.map(lambda x: x[0], episodes)
+
+    size = ravel(one).size
+    action, actor = _actor(config, problem).init_with_output(keys[0], problem.actor_inputs(one))
+    conform("the actor's output", action, jnp.zeros(problem.action_dim))
+    answer, critic = _critic(config, size).init_with_output(keys[1], problem.inputs(one))
+    if answer.size != 1:
+        conform("the critic's output", answer, jnp.zeros(size))
+    return State(
+        config.actor_optimiser.init(actor),
+        config.critic_optimiser.init(critic),
+        measure(problem, keys[2]),
+        episodes,
+        jnp.zeros(config.batch, jnp.int32),
+        jnp.zeros((), jnp.int32),
+        jnp.asarray(False),
+    )
+
+
+@jax.jit
+def policy(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
+    """The action in one plant state, within the bounds. A learner that diverged answers NaN."""
+    action = _act(config, state.units, state.actor.weights, problem, _checked(state, s))
+    return jnp.where(state.diverged, jnp.nan, problem.clip(action))
+
+
+@jax.jit
+def costate(config: Config, state: State, problem: Problem, s: PyTree) -> PyTree:
+    """dJ/ds, shaped like the plant state `s`, in the problem's units. It is zero on integer leaves."""
+    s = _checked(state, s)
+    slope = _criticise(config, state.units, state.critic.weights, problem, s)
+    slope = slope * _value_unit(config, state.units) / state.units.state.unit
+    return unravel(jnp.where(state.diverged, jnp.nan, slope), s, lambda x: jnp.zeros(x.shape))
+
+
+@jax.jit
+def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) -> tuple[State, Info]:
+    """Advance every episode by `lookahead` steps, and take one step of descent for each network."""
+    keys = jax.random.split(key, (1 + config.lookahead, config.batch))
+    units, value_unit = state.units, _value_unit(config, state.units)
+
+    def step(weights: PyTree, s: PyTree, key: PRNGKeyArray) -> equations.Transition:
+        action = _saturate(problem.low, problem.high, _act(config, units, weights, problem, s))
+        following, cost, done = problem.step(key, s, action)
+        sound = jnp.isfinite(cost) & jnp.isfinite(ravel(following)).all()
+        alive = sound & ~done
+        # An episode that has ended stays where it was, so that the plant never sees a state past its end.
+        following = select(alive, following, s)
+        cost = jnp.where(sound, cost, 0)
+        return equations.Transition(following, cost / value_unit, alive, (cost, action, alive, sound))
+
+    def critic(s: PyTree) -> PyTree:
+        slope = _criticise(config, units, state.critic.weights, problem, s) / units.state.unit
+        return unravel(slope, s, lambda _: None)
+
+    out = equations.targets(
+        jax.vmap(step, (None, 0, 0)),
+        state.actor.weights,
+        state.episodes,
+        keys[1:],
+        jax.vmap(critic) if config.bootstrap else None,
+        config.discount,
+    )
+    costs, actions, alive, sound = out.info
+    target = jax.vmap(lambda slope, s: ravel(_where_continuous(slope, s)))(out.costate, state.episodes)
+    target = target * units.state.unit[None]
+    sound = sound.all(0) & jnp.isfinite(target).all(1)
+    target = _bounded(config, state, target)
+
+    def critic_loss(weights: PyTree) -> Array:
+        estimate = jax.vmap(functools.partial(_criticise, config, units, weights, problem))(state.episodes)
+        return equations.critic_loss(estimate, jnp.where(sound[:, None], target, 0), sound.astype(float))
+
+    loss, critic_gradient = jax.value_and_grad(critic_loss)(state.critic.weights)
+    # With nothing to learn from, momentum must not move the weights either.
+    gradients = jax.tree.map(lambda g: jnp.where(sound.any(), g, jnp.nan), (out.gradient, critic_gradient))
+    actor, actor_skipped = config.actor_optimiser.descend(state.actor, gradients[0])
+    trained, critic_skipped = config.critic_optimiser.descend(state.critic, gradients[1])
+
+    # An episode is judged beside the fresh starts of the same batch.
+    cost, fresh = costs.mean(0), sound & (state.ages == 0)
+    best, worst = cost.min(where=fresh, initial=jnp.inf), cost.max(where=fresh, initial=-jnp.inf)
+    limit = jnp.where(fresh.any(), worst + _FAR * (worst - best), units.ceiling)
+    far = jnp.abs(units.state.standardise(jax.vmap(ravel)(out.state))).max(1) > _FAR
+    escaped = far & (cost > limit)
+
+    # Where the policy leads somewhere cheaper than the starts, the units follow, until half-time.
+    rate = jnp.where(state.step < config.num_steps // 2, _WIDENING, 0.0)
+    counts = sound & (cost <= jnp.minimum(worst, units.usual))
+    rows = jax.vmap(functools.partial(coordinates, problem))(state.episodes, actions[0], costs[0])
+    units = units.widen(rows, counts, rate)
+
+    ages = state.ages + config.lookahead
+    over = ~alive.all(0) | ~sound | escaped | (ages >= _lifetimes(config, state))
+    starts = jax.vmap(problem.start)(keys[0])
+    state = state.replace(
+        actor=actor,
+        critic=trained,
+        units=units,
+        episodes=jax.vmap(select)(over, starts, out.state),
+        ages=jnp.where(over, 0, ages),
+        dropped=state.dropped + (~sound).sum(dtype=jnp.int32),
+    )
+    shares = (flag.astype(float).mean() for flag in (escaped, ~sound))
+    return state, Info(cost.mean(where=sound), loss, *shares, actor_skipped | critic_skipped)  # type: ignore[call-arg]
+
+
+def _bounded(config: Config, state: State, target: Float[Array, "batch n"]) -> Float[Array, "batch n"]:
+    """Limit the critic's targets, tightly at first and hardly at all by the end.
+
+    Under a policy that does not yet hold the plant, the true costate is infinite. A critic that chases it
+    leaves the actor nothing to learn from.
+    """
+    first, last = _COSTATE_BOUNDS
+    bound = first * (last / first) ** jnp.minimum(state.step.astype(float) / config.num_steps, 1)
+    return target * jnp.minimum(1, bound / jnp.linalg.norm(target, axis=1, keepdims=True))
+
+
+def _lifetimes(config: Config, state: State) -> Float[Array, " batch"]:
+    """Odd episodes last one update. The first of the others are cut short, so that they get out of step."""
+    index = jnp.arange(config.batch)
+    first = state.ages == state.step * config.lookahead
+    return jnp.where(index % 2, 0, config.episode_length * jnp.where(first, 1 - index / config.batch, 1))
+
+
+def _where_continuous(tree: PyTree, s: PyTree) -> list[Array]:
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(s), strict=True)
+    return [x for x, leaf in pairs if equations.is_continuous(leaf)]
+
+
+def _checked(state: State, s: PyTree) -> PyTree:
+    return conform("s", s, jax.tree.map(lambda x: x[0], state.episodes))
+
+
+def _actor(config: Config, problem: Problem) -> Any:
+    return config.actor or Residual(problem.action_dim, config.hidden)
+
+
+def _critic(config: Config, size: int) -> Any:
+    return config.critic or (Potential(config.hidden) if config.potential else Residual(size, config.hidden))
+
+
+def _act(config: Config, units: Units, weights: PyTree, problem: Problem, s: PyTree) -> Action:
+    """The action before clipping."""
+    output = _actor(config, problem).apply(weights, units.inputs.standardise(problem.actor_inputs(s)))
+    return units.action.centre + units.action.unit * output.ravel()
+
+
+def _criticise(config: Config, units: Units, weights: PyTree, problem: Problem, s: PyTree) -> Array:
+    """The costate, in units of value per unit of state."""
+
+    def answer(vector: Array) -> Array:
+        inputs = units.inputs.standardise(problem.inputs(unravel(vector, s)))
+        return _critic(config, len(vector)).apply(weights, jnp.where(units.needed, inputs, 0))
+
+    output, pull = jax.vjp(answer, ravel(s))
+    if output.shape == units.state.unit.shape:
+        return output
+    return pull(jnp.ones_like(output))[0] * units.state.unit
+
+
+def _value_unit(config: Config, units: Units) -> Float[Array, ""]:
+    """The unit of J: that of the cost, times the steps that count."""
+    return units.cost / jnp.maximum(1 - config.discount, 0.03)
+
+
+@jax.custom_vjp
+def _saturate(low: Action | None, high: Action | None, action: Action) -> Action:
+    """Clip, but let through a gradient that leads back inside, so that a saturated actor can recover.
+
+    At the optimum every saturated action pushes outward, so the costate is that of the true clip. The
+    gradient of an episode that is not finite stops here, and spares the rest of the batch.
+    """
+    return action if low is None else jnp.clip(action, low, high)
+
+
+def _saturate_forward(low: Action | None, high: Action | None, action: Action) -> tuple[Action, Action]:
+    clipped = _saturate(low, high, action)
+    return clipped, action - clipped
+
+
+def _saturate_backward(excess: Action, slope: Action) -> tuple[Any, Any, Action]:
+    return None, None, jnp.where(jnp.isfinite(slope) & (excess * slope >= 0), slope, 0)
+
+
+_saturate.defvjp(_saturate_forward, _saturate_backward)

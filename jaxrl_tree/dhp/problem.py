@@ -1,0 +1,136 @@
+"""A control problem, and its states as flat vectors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from jaxrl_tree.core import checks
+from jaxrl_tree.dhp.equations import is_continuous
+
+Action = Float[Array, " action_dim"]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """A differentiable plant and what it costs to run. The state is any pytree of arrays.
+
+    Attributes:
+        dynamics: `(key, state, action) -> next state`. Draw any noise from the key.
+        cost: `(state, action, next state) -> scalar`, the utility U to minimise.
+        reset: `key -> state`. Spread the starts over the states where the policy should be good.
+        action_dim: the length of an action.
+        observe: `state -> any pytree`, all that the actor sees. By default it sees the state.
+        done: `next state -> bool`; nothing is charged after it. It is for true ends, not for time limits.
+        low: the least action, one number for all dimensions or one for each.
+        high: the greatest action. Give both bounds or neither.
+    """
+
+    dynamics: Callable[[PRNGKeyArray, PyTree, Action], PyTree]
+    cost: Callable[[PyTree, Action, PyTree], Any]
+    reset: Callable[[PRNGKeyArray], PyTree]
+    action_dim: int
+    observe: Callable[[PyTree], PyTree] | None = None
+    done: Callable[[PyTree], Any] | None = None
+    low: Any = None
+    high: Any = None
+
+    def __post_init__(self) -> None:
+        size = checks.integer("action_dim", self.action_dim)
+        for name in "dynamics", "cost", "reset", "observe", "done":
+            value = getattr(self, name)
+            if not callable(value) and not (value is None and name in ("observe", "done")):
+                raise ValueError(f"{name} must be a function, got {value!r}")
+        if (self.low is None) != (self.high is None):
+            raise ValueError(f"low and high must be given together, got low={self.low} and high={self.high}")
+        if self.low is not None:
+            low, high = ([x] * size if jnp.isscalar(x) else x for x in (self.low, self.high))
+            for name, value in zip(("low", "high"), checks.bounds(low, high, size), strict=True):
+                object.__setattr__(self, name, value)
+
+    def clip(self, action: Action) -> Action:
+        """The nearest action within the bounds."""
+        return action if self.low is None else jnp.clip(action, self.low, self.high)
+
+    def start(self, key: PRNGKeyArray) -> PyTree:
+        """A first state, with arrays in place of Python numbers."""
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), self.reset(key))
+        if not ravel(state).size:
+            raise ValueError("reset returned no floating-point array, so nothing can be differentiated")
+        return state
+
+    def step(
+        self, key: PRNGKeyArray, state: PyTree, action: Action
+    ) -> tuple[PyTree, Float[Array, ""], Bool[Array, ""]]:
+        """The next state, the cost, and whether the episode has ended."""
+        following = conform("the state from dynamics", self.dynamics(key, state, action), state)
+        cost = conform("cost", self.cost(state, action, following), jnp.zeros(()))
+        done = False if self.done is None else self.done(following)
+        return following, cost, conform("done", done, jnp.asarray(False))
+
+    def actor_inputs(self, state: PyTree) -> Float[Array, " observed"]:
+        """What the actor sees, as one vector."""
+        return _numbers(state if self.observe is None else self.observe(state))
+
+    def inputs(self, state: PyTree) -> Float[Array, " inputs"]:
+        """What the critic sees: `actor_inputs`, and if that is an observation, the whole state after it."""
+        seen = self.actor_inputs(state)
+        if self.observe is None:
+            return seen
+        discrete = [leaf for leaf in jax.tree.leaves(state) if not is_continuous(leaf)]
+        return jnp.concatenate([seen, ravel(state), _numbers(discrete)])
+
+
+def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
+    """`value` with the structure, shapes and dtypes of `like`. One number may come in any rank."""
+
+    def leaf(path: Any, expected: Any, given: Any) -> Array:
+        given, where = jnp.asarray(given), name + jax.tree_util.keystr(path)
+        if given.shape != expected.shape and not given.size == expected.size == 1:
+            raise ValueError(f"{where} has shape {given.shape}, expected {expected.shape}")
+        if is_continuous(given) and jnp.issubdtype(expected.dtype, jnp.integer):
+            raise ValueError(f"{where} is {given.dtype}, but reset gives {expected.dtype}: write 0.0, not 0")
+        given = given.reshape(expected.shape)
+        return (
+            given if jax.dtypes.issubdtype(given.dtype, jax.dtypes.prng_key) else given.astype(expected.dtype)
+        )
+
+    try:
+        parts = jax.tree.structure(like).flatten_up_to(value)
+        value = jax.tree.structure(like).unflatten(map(jnp.asarray, parts))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} has structure {jax.tree.structure(value)}, expected {jax.tree.structure(like)}"
+        ) from None
+    return jax.tree_util.tree_map_with_path(leaf, like, value)
+
+
+def ravel(state: PyTree) -> Float[Array, " n"]:
+    """The differentiable leaves of one state, end to end."""
+    return _numbers([leaf for leaf in jax.tree.leaves(state) if is_continuous(leaf)])
+
+
+def unravel(vector: Float[Array, " n"], like: PyTree, rest: Callable[[Array], Any] = lambda x: x) -> PyTree:
+    """The inverse of `ravel`. Each leaf that has no derivative becomes `rest` of that leaf of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    out, start = [], 0
+    for leaf in leaves:
+        if is_continuous(leaf):
+            out.append(vector[start : start + leaf.size].reshape(leaf.shape).astype(leaf.dtype))
+            start += leaf.size
+        else:
+            out.append(rest(leaf))
+    return structure.unflatten(out)
+
+
+def _numbers(tree: PyTree) -> Float[Array, " n"]:
+    """Every leaf but random keys, end to end."""
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    parts = [
+        x.astype(float).ravel() for x in leaves if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
+    return jnp.concatenate([jnp.zeros(0), *parts])
