@@ -26,15 +26,15 @@ Grid = Mapping[str, Sequence[float]]
 
 _RATES = tuple(0.002 * 1.5**i for i in range(22))
 _SMALL = 0, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1
-_OFFSETS = 0, 0.15, 0.3, 0.6, 1
+_OFFSETS = 0.3, 0.6, 1, 1.5
 
 
 class _Rule(Struct):
     """What the baselines share.
 
     Attributes:
-        toward: a sampled context.
-        offset: how far the first guess is from the mean context toward it, which matters at a saddle.
+        toward: a guess off any saddle at the mean context.
+        offset: how far the first guess is from the mean context toward it.
     """
 
     toward: Guess
@@ -165,7 +165,7 @@ class EKF(_Rule):
         return (*select(skip, state[:2], new), jnp.where(skip, skipped + 1, 0)), skip
 
 
-def sgd(key: PRNGKeyArray, family: Family, rate: float = 0.1, offset: float = 0.0) -> Discerner:
+def sgd(key: PRNGKeyArray, family: Family, rate: float = 0.1, offset: float = 1.0) -> Discerner:
     """Stochastic gradient descent on the squared error."""
     return _build(SGD, key, family, rate=rate, offset=offset)
 
@@ -176,7 +176,7 @@ def adam(
     rate: float = 0.1,
     momentum: float = 0.0,
     decay: float = 0.999,
-    offset: float = 0.0,
+    offset: float = 1.0,
 ) -> Discerner:
     """Adam on the squared error."""
     return _build(Adam, key, family, rate=rate, momentum=momentum, decay=decay, offset=offset)
@@ -188,7 +188,7 @@ def gauss_newton(
     rate: float = 1.0,
     damping: float = 0.01,
     relative: float = 0.03,
-    offset: float = 0.0,
+    offset: float = 1.0,
 ) -> Discerner:
     """One damped Gauss-Newton step on each observation."""
     return _build(GaussNewton, key, family, rate=rate, damping=damping, relative=relative, offset=offset)
@@ -205,7 +205,7 @@ def ekf(
     pull: float = 1.0,
     patience: float = 0,
     breadth: float = 1.0,
-    offset: float = 0.0,
+    offset: float = 1.0,
     prior: tuple[PyTree, Any] | None = None,
 ) -> Discerner:
     """An extended Kalman filter; by default the textbook one, for a context that never changes.
@@ -220,7 +220,7 @@ def ekf(
         pull: how much of the way to the prior mean a reset moves the guess.
         patience: surprises in a row that are skipped as outliers before a reset.
         breadth: multiplies the prior covariance.
-        offset: moves the prior mean this share of the way toward a sampled context.
+        offset: moves the prior mean this share of the way toward a guess that is off any saddle.
         prior: a mean like `params`, and a covariance over its leaves end to end, in the user's units. By
             default it has the family's means and variances.
     """
@@ -291,7 +291,7 @@ def _search(
 @quick_jit
 def _measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Guess]:
     model, survey = measure(family, key)
-    return model, survey.contexts[0]
+    return model, survey.off_saddle(model)
 
 
 def _checked(**settings: float) -> dict[str, Array]:

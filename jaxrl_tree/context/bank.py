@@ -21,8 +21,9 @@ from jaxrl_tree.context.kalman import Estimate, Filter, Forecast, Scalar
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
 from jaxrl_tree.core import linalg
+from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, select, static
-from jaxrl_tree.core.slots import each, put, rank, row, when
+from jaxrl_tree.core.slots import each, once, rank
 
 _INCUMBENTS = 2  # hypotheses that outlive an alarm
 _NEGLIGIBLE = -12.0  # the log weight at which a hypothesis is dropped
@@ -38,6 +39,7 @@ class Slot(Struct):
         hypothesis: its occupant.
         log_weight: the posterior; minus infinity if the slot is empty.
         born: the time at which the hypothesis began.
+        novel: whether it began as the broad Gaussian.
         strikes: surprising readings in a row.
         outlier: whether it set the latest reading aside.
     """
@@ -45,14 +47,14 @@ class Slot(Struct):
     hypothesis: Hypothesis
     log_weight: Float[Array, "*slots"]
     born: Int[Array, "*slots"]
+    novel: Bool[Array, "*slots"]
     strikes: Int[Array, "*slots"]
     outlier: Bool[Array, "*slots"]
 
     @classmethod
-    def create(cls, estimate: Estimate, log_weight: Scalar, time: Int[Array, ""]) -> "Slot":
-        return cls(
-            Hypothesis.create(estimate), log_weight, time, jnp.zeros((), jnp.int32), jnp.asarray(False)
-        )
+    def create(cls, estimate: Estimate, log_weight: Scalar, time: Int[Array, ""], novel: bool) -> "Slot":
+        none, no = jnp.zeros((), jnp.int32), jnp.asarray(False)
+        return cls(Hypothesis.create(estimate), log_weight, time, jnp.asarray(novel), none, no)
 
 
 class State(Struct):
@@ -62,14 +64,14 @@ class State(Struct):
         slots: the hypotheses.
         time: observations so far.
         alarm: the time of the last alarm.
-        settled: the guess, blur and birth of the last hypothesis that ran long and alone; birth -1 if none.
+        settled: the birth (-1 if none), guess, blur and novelty of the last hypothesis that ran long alone.
         memory: the discerner's memory, and every context settled on since.
     """
 
     slots: Slot
     time: Int[Array, ""]
     alarm: Int[Array, ""]
-    settled: tuple[Guess, Scalar, Int[Array, ""]]
+    settled: tuple[Int[Array, ""], Guess, Scalar, Bool[Array, ""]]
     memory: Any
 
 
@@ -87,8 +89,7 @@ class Bank(Struct):
     told: ClassVar[bool] = True  # jumps and outliers are left to Bayes' rule
 
     def init(self, key: PRNGKeyArray, family: Family, model: Model, survey: Survey) -> "Bank":
-        # The search begins at the mean context, but for parameters with no effect there, as weights at zero.
-        mean = jnp.where(survey.effect_at_mean < 0.05 * survey.effect, survey.contexts[0], 0)
+        mean = survey.off_saddle(model)
         wild = family.outlier_noise.ravel() / model.unit
         drift = 20 * (family.drift / family.dwell) ** 2  # a steady drift outruns a random walk of equal steps
         odds = Odds(
@@ -120,18 +121,18 @@ class Bank(Struct):
     def start(self, model: Model) -> State:
         size = _INCUMBENTS + 1 + (min(self.leaves, self.beam) + 1 if self.leaves else 0)
         n, zero = len(model.centre), jnp.zeros((), jnp.int32)
-        slot = Slot.create(self.weights.begin(jnp.zeros(n), jnp.eye(n)), jnp.zeros(()), zero)
+        slot = Slot.create(self.weights.begin(jnp.zeros(n), jnp.eye(n)), jnp.zeros(()), zero, True)
         slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), slot)
         slots = slots.replace(log_weight=jnp.where(jnp.arange(size) == 0, slots.log_weight, -jnp.inf))
-        return State(slots, zero, zero, (jnp.zeros(n), jnp.zeros(()), zero - 1), self.memory)
+        return State(slots, zero, zero, (zero - 1, jnp.zeros(n), jnp.zeros(()), slot.novel), self.memory)
 
     def opinion(self, model: Model, state: State) -> Opinion:
         weights, estimates = jnp.exp(state.slots.log_weight), state.slots.hypothesis.estimate
         mean = linalg.matvec(estimates.mean.T, weights)
 
         def add(i: Array, variance: Guess) -> Guess:
-            own = row(estimates, i)
-            return variance + row(weights, i) * (linalg.diagonal(own.covariance) + (own.mean - mean) ** 2)
+            own = read(estimates, i)
+            return variance + read(weights, i) * (linalg.diagonal(own.covariance) + (own.mean - mean) ** 2)
 
         recent = (state.slots.born > 0) & (state.slots.born >= state.time - 2)
         variance = each(weights > 0, add, jnp.zeros_like(mean))
@@ -141,22 +142,24 @@ class Bank(Struct):
         time, size = state.time, len(state.slots.born)
 
         def update(i: Array, slots: Slot) -> Slot:
-            old = row(slots, i)
+            old = read(slots, i)
             new, verdict = hypothesis.update(
                 self.weights, self.odds, model, old.hypothesis, old.strikes, x, y
             )
             new = select(verdict.outlier, old.hypothesis, new)
             strikes = jnp.where(verdict.surprised, old.strikes + 1, 0)
-            return put(
-                slots, i, Slot(new, old.log_weight + verdict.evidence, old.born, strikes, verdict.outlier)
+            return write(
+                slots,
+                Slot(new, old.log_weight + verdict.evidence, old.born, old.novel, strikes, verdict.outlier),
+                i,
             )
 
         # The incumbents and, after an alarm, the rivals: two turns of a loop, so `update` is compiled once.
         def turn(carry: tuple[Array, Array, Slot, Array]) -> tuple[Array, Array, Slot, Array]:
             first, due, slots, last_alarm = carry
             slots = each(due, update, slots)
-            alarm = first & ((row(slots.strikes, jnp.argmax(slots.log_weight)) > 0) | (time == 0))
-            slots = when(alarm, lambda slots: self._summon(model, state, slots, x, y), slots)
+            alarm = first & ((read(slots.strikes, jnp.argmax(slots.log_weight)) > 0) | (time == 0))
+            slots = once(alarm, lambda slots: self._summon(model, state, slots, x, y), slots)
             rivals = alarm & (jnp.arange(size) >= _INCUMBENTS) & (slots.log_weight > -jnp.inf)
             return jnp.asarray(False), rivals, slots, jnp.where(alarm, time, last_alarm)
 
@@ -169,41 +172,41 @@ class Bank(Struct):
         slots = slots.replace(log_weight=log_weight - jnp.log(jnp.exp(log_weight).sum()))
         state, leader = (
             state.replace(slots=slots, time=time + 1, alarm=alarm),
-            row(slots, jnp.argmax(log_weight)),
+            read(slots, jnp.argmax(log_weight)),
         )
         return (_settle(state, leader) if self.leaves else state), leader.outlier
 
     def _summon(self, model: Model, state: State, slots: Slot, x: PyTree, y: Outputs) -> Slot:
         """Move the best hypotheses to the incumbents' slots, and fill the others from the prior."""
         places = rank(slots.log_weight)
-        kept = [row(slots, jnp.argmax(places == place)) for place in range(_INCUMBENTS)]
+        kept = [read(slots, jnp.argmax(places == place)) for place in range(_INCUMBENTS)]
         for place, slot in enumerate(kept):
-            slots = put(slots, place, slot)
+            slots = write(slots, slot, place)
         stays = (jnp.arange(len(places)) < _INCUMBENTS) & (state.time > 0)
         slots = slots.replace(log_weight=jnp.where(stays, slots.log_weight, -jnp.inf))
 
-        def enter(slots: Slot, place: Any, estimate: Estimate, share: Scalar) -> Slot:
-            return put(slots, place, Slot.create(estimate, jnp.log(self.odds.jump * share), state.time))
-
-        if not self.leaves:
-            return enter(slots, _INCUMBENTS, self.weights.broad(), jnp.ones(()))
-        shares = state.memory.recall(model, x, y, self.beam)
-
-        def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
-            (place, slots), node = carry, row(state.memory.tree.nodes, i)
-            return place + 1, enter(
-                slots, place, self.weights.begin(node.mean, node.covariance), row(shares, i)
+        def enter(slots: Slot, place: Any, estimate: Estimate, share: Scalar, novel: bool) -> Slot:
+            return write(
+                slots, Slot.create(estimate, jnp.log(self.odds.jump * share), state.time, novel), place
             )
 
-        slots = enter(slots, _INCUMBENTS, self.weights.broad(), state.memory.unknown)
+        def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
+            (place, slots), node = carry, read(state.memory.tree.nodes, i)
+            estimate = self.weights.begin(node.mean, node.covariance)
+            return place + 1, enter(slots, place, estimate, read(shares, i), False)
+
+        if not self.leaves:
+            return enter(slots, _INCUMBENTS, self.weights.broad(), jnp.ones(()), True)
+        shares = state.memory.recall(model, x, y, self.beam)
+        slots = enter(slots, _INCUMBENTS, self.weights.broad(), state.memory.unknown, True)
         return each(shares > 0, recall, (jnp.int32(_INCUMBENTS + 1), slots))[1]
 
 
 def _settle(state: State, leader: Slot) -> State:
     """Remember the context last settled on once another has surely taken over, and note the present one."""
-    (mean, blur, born), present = state.settled, leader.hypothesis
+    (born, *context), present = state.settled, leader.hypothesis
     over = (born >= 0) & (born != leader.born) & (present.age >= 4)
-    memory = when(over, lambda memory: memory.add(mean, blur), state.memory)
+    memory = once(over, lambda memory: memory.add(*context), state.memory)
     calm = (present.age >= _SETTLED) & (leader.strikes == 0) & (leader.log_weight > -0.1)
-    noted = present.estimate.mean, present.blur, leader.born
-    return state.replace(memory=memory, settled=select(calm, noted, (mean, blur, jnp.where(over, -1, born))))
+    noted = leader.born, present.estimate.mean, present.blur, leader.novel
+    return state.replace(memory=memory, settled=select(calm, noted, (jnp.where(over, -1, born), *context)))

@@ -55,7 +55,7 @@ class Config(Struct):
     @classmethod
     def create(
         cls,
-        discount: float | Array = 0.97,
+        discount: float | Array = 0.9,
         *,
         num_steps: int = 400,
         lookahead: int = 10,
@@ -64,7 +64,7 @@ class Config(Struct):
         contexts: int | None = None,
         power: float | Array = 0.5,
         hidden: tuple[int, ...] = (16,),
-        actor_rate: float | Array = 1e-2,
+        actor_rate: float | Array = 1.5e-2,
         critic_rate: float | Array = 1e-2,
         optimiser: Factory = ADAM,
         bootstrap: bool = True,

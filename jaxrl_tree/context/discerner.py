@@ -147,7 +147,7 @@ def _advance(discerner: Discerner, state: Any, x: PyTree, y: Array) -> tuple[Any
     def update(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         return discerner.rule.observe(discerner.model, carry[0], x, y.ravel())
 
-    state, outlier = slots.when(usable, update, (state, jnp.asarray(False)))
+    state, outlier = slots.once(usable, update, (state, jnp.asarray(False)))
     return state, Info(~usable, (~seen).sum(dtype=jnp.int32), outlier)
 
 

@@ -86,7 +86,10 @@ def update(
     slip = excess / jnp.maximum((forecast.reach / expected).sum(), 1e-12)
     slip = jnp.where(slipped, jnp.minimum(slip, jnp.where(patient, 1, 100)), 0)
     estimate, fit = learned.correct(model, old.estimate, forecast.widen(slip), x, e, odds.drift)
-    evidence = fit.evidence + jnp.where(slipped, jnp.log(_SLIP_ODDS * odds.jump), 0)
+    unmoved = student(excess + m, jnp.sqrt(expected), m, old.estimate.tails)
+    evidence = jnp.where(
+        slipped, jnp.logaddexp(fit.evidence + jnp.log(_SLIP_ODDS * odds.jump), unmoved), fit.evidence
+    )
 
     # The steps of a sound filter are uncorrelated, so `trend` shows a drift too slow to surprise.
     trend = _TREND_DECAY * old.trend + (estimate.mean - old.estimate.mean) / jnp.sqrt(fit.learned + 1e-12)

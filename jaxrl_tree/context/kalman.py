@@ -6,8 +6,6 @@ from its linear forecast, is measured. The network says how much of the bend to 
 noise, and how much doubt to put back into P.
 """
 
-import math
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
@@ -21,11 +19,11 @@ Scalar = Float[Array, ""]
 Rows = Float[Array, "m n"]
 
 FAR = 1e8  # errors are cut here, so that their squares stay finite
-_TAILS = 12.0  # the degrees of freedom of a forecast
 _ROUNDING = 1e-5  # one float32 update cannot shrink a variance by much more
+_PACE = 3.0  # the prior has further to go than the network's weights, so it learns this much faster
 _FEATURES = 7
-# Before training: the logarithms of the first six knobs in `Filter.correct`, and the logits of the last two.
-_UNTRAINED = 0.0, -6.0, -2.0, -6.0, -5.0, 0.0, 0.0, 0.0
+# Before training: the logarithms of the knobs in `Filter.correct`.
+_UNTRAINED = 0.0, -6.0, -2.0, -6.0, -5.0, 0.0, 0.0, 0.0, 2.0
 
 
 class Estimate(Struct):
@@ -35,12 +33,14 @@ class Estimate(Struct):
         mean: the guess.
         covariance: P.
         misfit: the share of J P J' that the next forecast adds to R, since the model is not linear.
+        tails: the degrees of freedom of the next forecast, a Student's t.
         surprise: a running mean of log(e' S^-1 e / m).
     """
 
     mean: Guess
     covariance: Float[Array, "n n"]
     misfit: Scalar
+    tails: Scalar
     surprise: Scalar
 
 
@@ -117,29 +117,30 @@ class Filter(Struct):
     Attributes:
         hidden: the network's hidden layers.
         network: its weights.
-        mean: where the search for a context never seen begins.
-        log_variance: with what variances.
+        prior: rows that set the mean and the variances with which the search for a context never seen
+            begins, and each parameter's share of the doubt.
         misfit: sets the first `Estimate.misfit`.
     """
 
     hidden: tuple[int, ...] = static()
     network: PyTree
-    mean: Guess
-    log_variance: Guess
+    prior: Float[Array, "3 n"]
     misfit: Scalar
 
     @classmethod
     def create(cls, key: PRNGKeyArray, hidden: tuple[int, ...], mean: Guess) -> "Filter":
         network = dhp.MLP(len(_UNTRAINED), hidden).init(key, jnp.zeros(_FEATURES))
-        return cls(hidden, network, mean, jnp.zeros_like(mean), jnp.zeros(()))
+        return cls(hidden, network, jnp.stack([mean, 0 * mean, 0 * mean]) / _PACE, jnp.zeros(()))
 
     def begin(self, mean: Guess, covariance: Float[Array, "n n"]) -> Estimate:
         """An estimate that has seen nothing."""
-        return Estimate(mean, covariance, jnp.exp(3 * self.misfit - 5), jnp.zeros(()))
+        return Estimate(
+            mean, covariance, jnp.exp(_PACE * self.misfit - 5), jnp.full((), 12.0, float), jnp.zeros(())
+        )
 
     def broad(self) -> Estimate:
         """The estimate for a context never seen."""
-        return self.begin(self.mean, jnp.diag(jnp.exp(self.log_variance)))
+        return self.begin(_PACE * self.prior[0], jnp.diag(jnp.exp(_PACE * self.prior[1])))
 
     def correct(
         self, model: Model, old: Estimate, forecast: Forecast, x: PyTree, e: Outputs, drift: Scalar
@@ -156,8 +157,10 @@ class Filter(Struct):
         sizes = jnp.stack([size, forecast.spread.sum() / m, bent, variance.mean(), (model.noise**2).mean()])
         features = jnp.append(jnp.log(sizes + 1e-6) / 4 + 1, jnp.stack([surprise, old.surprise]) / 2)
         knobs = dhp.MLP(len(_UNTRAINED), self.hidden).apply(self.network, lax.stop_gradient(features))
-        knobs = jnp.exp(jnp.array(_UNTRAINED) + jnp.array([6.0] * 6 + [1.5, 6]) * jnp.tanh(knobs))  # type: ignore[arg-type]
-        bend_noise, error_noise, bend_doubt, step_doubt, misfit, drift_doubt, length, correction = knobs
+        knobs = jnp.exp(jnp.array(_UNTRAINED) + jnp.array([6.0] * 7 + [1.5, 3]) * jnp.tanh(knobs))  # type: ignore[arg-type]
+        bend_noise, error_noise, bend_doubt, step_doubt, misfit, drift_doubt, correction, length, tails = (
+            knobs
+        )
 
         noise += bend_noise * bent + error_noise * size
         corrected = e + correction / (1 + correction) * bend
@@ -170,13 +173,15 @@ class Filter(Struct):
         moves = lax.stop_gradient(
             jnp.stack([bent / (forecast.reach.sum() / m + 1e-6), (step**2).mean(), drift])
         )
-        doubt = linalg.dot(jnp.stack([bend_doubt, step_doubt, drift_doubt]), moves)
+        doubt = linalg.dot(jnp.stack([bend_doubt, step_doubt, drift_doubt]), moves) * jnp.exp(
+            _PACE * self.prior[2]
+        )
         # Little is added past the family's own variance, so directions that are never excited stay bounded.
         room = lax.stop_gradient(jnp.clip(3 - variance, 0, 1))
         added = forecast.widened + (doubt + 1e-6 * lax.stop_gradient(variance)) * room
         covariance = downdate(old.covariance + jnp.diag(added), gains)
-        new = Estimate(mean, covariance, misfit, 0.7 * old.surprise + 0.3 * surprise)
-        return new, Fit(student(distance, pivots, m, _TAILS), distance, (gains**2).sum())
+        new = Estimate(mean, covariance, misfit, 2 + tails, 0.7 * old.surprise + 0.3 * surprise)
+        return new, Fit(student(distance, pivots, m, old.tails), distance, (gains**2).sum())
 
 
 def eliminate(jacobian: Rows, cross: Rows, e: Outputs, noise: Outputs) -> tuple[Rows, Outputs, Outputs]:
@@ -201,13 +206,13 @@ def downdate(covariance: Float[Array, "n n"], gains: Rows) -> Float[Array, "n n"
     return lax.scan(lambda rest, gain: (rest - linalg.outer(gain, gain), None), covariance, gains)[0]
 
 
-def student(distance: Scalar, pivots: Outputs, m: Scalar, tails: float) -> Scalar:
+def student(distance: Scalar, pivots: Outputs, m: Scalar, tails: Scalar | float) -> Scalar:
     """The log density of Student's t in m dimensions, from the squared whitened distance and the pivots."""
 
     def log_gamma(z: Array | float) -> Array:  # Stirling's series, as `lgamma` does not fit in one kernel
         return (z - 0.5) * jnp.log(z) - z + 1 / (12 * z)
 
-    constant = log_gamma((tails + m) / 2) - log_gamma(tails / 2) - m / 2 * math.log(tails * math.pi)
+    constant = log_gamma((tails + m) / 2) - log_gamma(tails / 2) - m / 2 * jnp.log(tails * jnp.pi)
     return constant - jnp.log(pivots).sum() - (tails + m) / 2 * jnp.log1p(distance / tails)
 
 

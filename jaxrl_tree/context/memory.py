@@ -5,14 +5,14 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxrl_tree.context import kalman
 from jaxrl_tree.context.discerner import Belief, Discerner
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.core.pytree import Struct, all_finite
 from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
@@ -25,7 +25,7 @@ class Memory(Struct):
 
     Attributes:
         tree: their distribution.
-        novelty: the share of recent contexts that the tree foresaw no better than one broad Gaussian did.
+        novelty: the share of recent contexts that the tree did not foresee.
     """
 
     tree: density.Density
@@ -40,17 +40,20 @@ class Memory(Struct):
         """The prior probability that the next context is like none in the tree."""
         return jnp.where(self.tree.inserted > 0, jnp.clip(self.novelty, *_UNKNOWN), 1)
 
-    def add(self, p: Guess, blur: Float[Array, ""]) -> "Memory":
+    def add(self, p: Guess, blur: Float[Array, ""], novel: Bool[Array, ""]) -> "Memory":
         """Remember one context, known to within the variance `blur`."""
-        broad = -(p**2 + math.log(2 * math.pi)).sum() / 2
-        novel = (density.log_prob(self.tree, p) < broad + 1).astype(float)
-        rate = 1 / jnp.minimum(self.tree.inserted + 1, _SPAN).astype(float)
-        novelty = select(all_finite(p), self.novelty + rate * (novel - self.novelty), self.novelty)
+        rate = all_finite(p).astype(float) / jnp.minimum(self.tree.inserted + 1, _SPAN).astype(float)
+        novelty = self.novelty + rate * (novel.astype(float) - self.novelty)
         return Memory(density.insert(self.tree, p, blur), novelty)
 
     def add_all(self, contexts: Float[Array, "count n"]) -> "Memory":
-        """Remember contexts that are known exactly."""
-        return lax.scan(lambda memory, p: (memory.add(p, jnp.zeros(())), None), self, contexts)[0]
+        """Remember contexts that are known exactly. One is novel unless the tree clearly beats N(0, I) on it."""
+
+        def add(memory: Memory, p: Guess) -> tuple[Memory, None]:
+            broad = -(p**2 + math.log(2 * math.pi)).sum() / 2
+            return memory.add(p, jnp.zeros(()), density.log_prob(memory.tree, p) < broad + 1), None
+
+        return lax.scan(add, self, contexts)[0]
 
     def recall(self, model: Model, x: PyTree, y: Outputs, beam: int) -> Float[Array, " nodes"]:
         """The prior probability of the root and of at most `beam` leaves worth trying; 0 for the others."""

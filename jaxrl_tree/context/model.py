@@ -156,17 +156,33 @@ class Survey(Struct):
 
     Attributes:
         contexts: sampled contexts, as p.
-        x: one input.
+        xs: some inputs.
         errors: the feedback e when one context is taken for another.
         effect: the summed square of de/dp, over some of those contexts.
         effect_at_mean: the same at the mean context.
     """
 
     contexts: Float[Array, "samples n"]
-    x: PyTree
+    xs: PyTree
     errors: Float[Array, "samples m"]
     effect: Guess
     effect_at_mean: Guess
+
+    def off_saddle(self, model: Model) -> Guess:
+        """A guess as good as the mean context, but where every parameter has an effect.
+
+        A network's weights have none at zero. Those parameters take a sampled value, one by one, as long as
+        the outputs stay put: a hidden layer becomes random, and the layer after it stays at zero.
+        """
+        outputs = jax.vmap(model.output, (None, 0))
+        mean, idle = jnp.zeros_like(self.effect), self.effect_at_mean < 0.05 * self.effect
+
+        def attempt(i: Array, p: Guess) -> Guess:
+            moved = jnp.where(idle & (jnp.arange(len(p)) == i), self.contexts[0], p)
+            change = (outputs(moved, self.xs) - outputs(mean, self.xs)) / model.unit[None]
+            return jnp.where((change**2).mean() > 0.01, p, moved)
+
+        return lax.fori_loop(0, len(mean), attempt, mean)
 
 
 def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
@@ -210,7 +226,7 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     some, xs = jax.tree.map(lambda a: a[:_SOME], (p, xs))
     effects = jax.vmap(jax.vmap(effect), (0, None))(jnp.stack([some, 0 * some]), xs).sum(1)
     errors = jnp.where(jnp.isfinite(differences), differences, 0) / unit[None]
-    return model, Survey(p, jax.tree.map(lambda a: a[0], xs), errors, *effects)
+    return model, Survey(p, xs, errors, *effects)
 
 
 def _ratio(a: Array, b: Array) -> Array:

@@ -110,6 +110,7 @@ def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Boo
     keys = jax.random.split(loop.stream(key, _INIT, 0), 4)
     model, survey = measure(family, keys[0])
     rule = config.rule.init(keys[1], family, model, survey)
+    x = jax.tree.map(lambda a: a[0], survey.xs)
     flat = ~(survey.effect > 0).any()
 
     def stream(i: Array) -> Stream:
@@ -117,7 +118,7 @@ def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Boo
         windows = _episode(config) // config.lookahead
         age = (windows - i * windows // config.batch) * config.lookahead
         params, unseen = model.params(survey.contexts[i]), jnp.zeros(len(model.unit), bool)
-        return Stream((params, params), age, rule.fresh(model), survey.x, 0 * model.unit, unseen)
+        return Stream((params, params), age, rule.fresh(model), x, 0 * model.unit, unseen)
 
     streams = jax.vmap(stream)(jnp.arange(config.batch, dtype=jnp.int32))
     # One vector for each network: an optimiser takes far longer to compile over many small leaves.

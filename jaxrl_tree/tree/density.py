@@ -14,8 +14,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl_tree.core import checks, linalg
 from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, all_finite
-from jaxrl_tree.core.slots import each, put, rank, row, when
+from jaxrl_tree.core.slots import each, once, rank
 
 MAX_NUMBERS = 2**28  # in the nodes and points together: 1 GB
 _FLOOR = 1e-4  # the least variance of a node
@@ -76,19 +77,21 @@ def insert(tree: Density, point: Float[ArrayLike, " d"], blur: Float[ArrayLike, 
     def add(tree: Density) -> Density:
         def descend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             node, count = carry
-            first = row(tree.child, node)
+            first = read(tree.child, node)
             far = _is_nearer_second(point, lax.dynamic_slice_in_dim(tree.nodes.mean, first, 2))
-            return first + far.astype(jnp.int32), put(count, node, row(count, node) + 1)
+            return first + far.astype(jnp.int32), write(count, read(count, node) + 1, node)
 
-        leaf, count = lax.while_loop(lambda c: row(tree.child, c[0]) > 0, descend, (jnp.int32(0), tree.count))
-        held = row(count, leaf) + 1
-        node = row(tree.nodes, leaf).absorb(point, 1 / jnp.maximum(held, 2).astype(float))
-        points, blurs = put((tree.points, tree.blur), tree.inserted % capacity, (point, blur))
-        nodes, count = put((tree.nodes, count), leaf, (node, held))
+        leaf, count = lax.while_loop(
+            lambda c: read(tree.child, c[0]) > 0, descend, (jnp.int32(0), tree.count)
+        )
+        held = read(count, leaf) + 1
+        node = read(tree.nodes, leaf).absorb(point, 1 / jnp.maximum(held, 2).astype(float))
+        points, blurs = write((tree.points, tree.blur), (point, blur), tree.inserted % capacity)
+        nodes, count = write((tree.nodes, count), (node, held), leaf)
         return Density(nodes, tree.child, count, points, blurs, tree.inserted + 1, tree.recent + 1)
 
-    tree = when(all_finite((point, blur)), add, tree)
-    return when(8 * tree.recent > jnp.minimum(tree.inserted, capacity), grow, tree)
+    tree = once(all_finite((point, blur)), add, tree)
+    return once(8 * tree.recent > jnp.minimum(tree.inserted, capacity), grow, tree)
 
 
 def grow(tree: Density) -> Density:
@@ -99,7 +102,7 @@ def grow(tree: Density) -> Density:
     def split(carry: tuple) -> tuple:
         index, nodes, child, count, scatter, owner = carry
         parent = jnp.argmax(scatter).astype(jnp.int32)
-        mine, node = owner == parent, row(nodes, parent)
+        mine, node = owner == parent, read(nodes, parent)
 
         # Eq. 10 places the children; Lloyd's steps then move them onto the points.
         def lloyd(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -108,11 +111,11 @@ def grow(tree: Density) -> Density:
 
         _, second = lax.fori_loop(0, _LLOYD, lloyd, (node.split(node.principal_axis()).mean, mine))
         owner = jnp.where(mine, index + second.astype(jnp.int32), owner)
-        return index, nodes, put(child, parent, index), count, put(scatter, parent, 0.0), owner
+        return index, nodes, write(child, index, parent), count, write(scatter, 0.0, parent), owner
 
     def fit_next(carry: tuple) -> tuple:
-        index, nodes, child, count, scatter, owner = when(carry[0] % 2 == 1, split, carry)
-        nodes, count, scatter = put((nodes, count, scatter), index, _fit(points, tree.blur, owner == index))
+        index, nodes, child, count, scatter, owner = once(carry[0] % 2 == 1, split, carry)
+        nodes, count, scatter = write((nodes, count, scatter), _fit(points, tree.blur, owner == index), index)
         return index + 1, nodes, child, count, scatter, owner
 
     def unfinished(carry: tuple) -> Array:
@@ -129,7 +132,7 @@ def log_prob(tree: Density, point: Float[ArrayLike, " d"]) -> Float[Array, ""]:
     point = checks.array("point", point, tree.points.shape[1:])
 
     def add(i: Array, total: Array) -> Array:
-        return jnp.logaddexp(total, jnp.log(row(tree.share, i)) + row(tree.nodes, i).log_prob(point))
+        return jnp.logaddexp(total, jnp.log(read(tree.share, i)) + read(tree.nodes, i).log_prob(point))
 
     return each(tree.is_leaf, add, jnp.full((), -jnp.inf, float))
 
@@ -141,10 +144,10 @@ def search(tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int
     def deepen(scores: Array) -> Array:
         def expand(parent: Array, scores: Array) -> Array:
             def score(i: Array, scores: Array) -> Array:
-                return put(scores, i, jnp.log(row(tree.share, i)) + log_likelihood(row(tree.nodes, i)))
+                return write(scores, jnp.log(read(tree.share, i)) + log_likelihood(read(tree.nodes, i)), i)
 
-            first = row(tree.child, parent)
-            return each((indices == first) | (indices == first + 1), score, put(scores, parent, -jnp.inf))
+            first = read(tree.child, parent)
+            return each((indices == first) | (indices == first + 1), score, write(scores, -jnp.inf, parent))
 
         scores = each(inner(scores), expand, scores)
         return jnp.where(rank(scores) < beam, scores, -jnp.inf)
@@ -172,7 +175,7 @@ def _fit(points: Array, blur: Array, mine: Bool[Array, " capacity"]) -> tuple[Ga
     dim, count, mean = points.shape[1], mine.sum(dtype=float), _mean(points, mine)
 
     def add(i: Array, total: Array) -> Array:
-        return total + linalg.outer(row(points, i) - mean, row(points, i) - mean)
+        return total + linalg.outer(read(points, i) - mean, read(points, i) - mean)
 
     scatter = each(mine, add, jnp.zeros((dim, dim)))
     sample = scatter / jnp.maximum(count - 1, 1)
