@@ -20,7 +20,7 @@ from jaxrl_tree.context.hypothesis import Hypothesis, Odds
 from jaxrl_tree.context.kalman import Estimate, Filter, Forecast, Scalar
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
-from jaxrl_tree.core import linalg
+from jaxrl_tree.core import fusion, linalg
 from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, select, static
 from jaxrl_tree.core.slots import each, once, rank
@@ -82,6 +82,7 @@ class Bank(Struct):
     leaves: int = static()
     capacity: int = static()
     beam: int = static()
+    descend: bool = static()
     weights: Any = None
     odds: Any = None
     memory: Any = None
@@ -131,8 +132,8 @@ class Bank(Struct):
         mean = linalg.matvec(estimates.mean.T, weights)
 
         def add(i: Array, variance: Guess) -> Guess:
-            own = read(estimates, i)
-            return variance + read(weights, i) * (linalg.diagonal(own.covariance) + (own.mean - mean) ** 2)
+            own, covariance = linalg.take(estimates.mean, i, 0), linalg.take(estimates.covariance, i, 0)
+            return variance + linalg.take(weights, i, 0) * (linalg.diagonal(covariance) + (own - mean) ** 2)
 
         recent = (state.slots.born > 0) & (state.slots.born >= state.time - 2)
         variance = each(weights > 0, add, jnp.zeros_like(mean))
@@ -170,16 +171,14 @@ class Bank(Struct):
         log_weight = slots.log_weight - slots.log_weight.max()
         log_weight = jnp.where((log_weight > _NEGLIGIBLE) & (rank(log_weight) < width), log_weight, -jnp.inf)
         slots = slots.replace(log_weight=log_weight - jnp.log(jnp.exp(log_weight).sum()))
-        state, leader = (
-            state.replace(slots=slots, time=time + 1, alarm=alarm),
-            read(slots, jnp.argmax(log_weight)),
-        )
+        state, best = state.replace(slots=slots, time=time + 1, alarm=alarm), jnp.argmax(log_weight)
+        leader = jax.tree.map(lambda x: linalg.take(x, best, 0), slots)
         return (_settle(state, leader) if self.leaves else state), leader.outlier
 
     def _summon(self, model: Model, state: State, slots: Slot, x: PyTree, y: Outputs) -> Slot:
         """Move the best hypotheses to the incumbents' slots, and fill the others from the prior."""
         places = rank(slots.log_weight)
-        kept = [read(slots, jnp.argmax(places == place)) for place in range(_INCUMBENTS)]
+        kept = fusion.materialise([read(slots, jnp.argmax(places == place)) for place in range(_INCUMBENTS)])
         for place, slot in enumerate(kept):
             slots = write(slots, slot, place)
         stays = (jnp.arange(len(places)) < _INCUMBENTS) & (state.time > 0)
@@ -192,12 +191,13 @@ class Bank(Struct):
 
         def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
             (place, slots), node = carry, read(state.memory.tree.nodes, i)
-            estimate = self.weights.begin(node.mean, node.covariance)
+            covariance = model.by_rows(lambda row: linalg.matvec(node.factor, row), node.factor)
+            estimate = self.weights.begin(node.mean, covariance)
             return place + 1, enter(slots, place, estimate, read(shares, i), False)
 
         if not self.leaves:
             return enter(slots, _INCUMBENTS, self.weights.broad(), jnp.ones(()), True)
-        shares = state.memory.recall(model, x, y, self.beam)
+        shares = state.memory.recall(model, x, y, self.beam, self.descend)
         slots = enter(slots, _INCUMBENTS, self.weights.broad(), state.memory.unknown, True)
         return each(shares > 0, recall, (jnp.int32(_INCUMBENTS + 1), slots))[1]
 

@@ -19,6 +19,7 @@ Scalar = Float[Array, ""]
 Rows = Float[Array, "m n"]
 
 FAR = 1e8  # errors are cut here, so that their squares stay finite
+FIRST_TAILS = 12.0  # the degrees of freedom of an estimate's first forecast
 _ROUNDING = 1e-5  # one float32 update cannot shrink a variance by much more
 _PACE = 3.0  # the prior has further to go than the network's weights, so it learns this much faster
 _FEATURES = 7
@@ -135,7 +136,11 @@ class Filter(Struct):
     def begin(self, mean: Guess, covariance: Float[Array, "n n"]) -> Estimate:
         """An estimate that has seen nothing."""
         return Estimate(
-            mean, covariance, jnp.exp(_PACE * self.misfit - 5), jnp.full((), 12.0, float), jnp.zeros(())
+            mean,
+            covariance,
+            jnp.exp(_PACE * self.misfit - 5),
+            jnp.full((), FIRST_TAILS, float),
+            jnp.zeros(()),
         )
 
     def broad(self) -> Estimate:

@@ -17,6 +17,7 @@ from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
 _UNKNOWN = 0.1, 0.95  # the least and the greatest prior weight of contexts never seen
+_IMPLAUSIBLE = 7.0  # a leaf this far behind the best in log posterior is not tried
 _BETWEEN = 0.1  # the root's part of the rest: it stands for contexts between the remembered ones
 
 
@@ -55,15 +56,12 @@ class Memory(Struct):
 
         return lax.scan(add, self, contexts)[0]
 
-    def recall(self, model: Model, x: PyTree, y: Outputs, beam: int) -> Float[Array, " nodes"]:
-        """The prior probability of the root and of at most `beam` leaves worth trying; 0 for the others."""
-        tree, leaves = self.tree, self.tree.is_leaf
-        if len(leaves) > 2 * beam:
-            leaves = density.search(tree, lambda node: _log_likelihood(model, node, x, y), beam)
-        root = (jnp.arange(len(leaves)) == 0) & (tree.child > 0)
-        return (1 - self.unknown) * jnp.where(
-            root, _BETWEEN, jnp.where(leaves, (1 - _BETWEEN) * tree.share, 0)
-        )
+    def recall(self, model: Model, x: PyTree, y: Outputs, beam: int, descend: bool) -> Float[Array, " nodes"]:
+        """The prior probability of the root and of the leaves that may explain a reading; 0 for the others."""
+        scores = density.search(self.tree, lambda node: _log_likelihood(model, node, x, y), beam, descend)
+        leaves = jnp.where(scores > scores.max() - _IMPLAUSIBLE, (1 - _BETWEEN) * self.tree.share, 0)
+        root = (jnp.arange(len(leaves)) == 0) & (self.tree.child > 0)
+        return (1 - self.unknown) * jnp.where(root, _BETWEEN, leaves)
 
 
 def remember(discerner: Discerner, contexts: PyTree) -> Discerner:
@@ -98,9 +96,12 @@ def _with(discerner: Discerner, memory: Memory) -> Discerner:
 
 
 def _log_likelihood(model: Model, node: Gaussian, x: PyTree, y: Outputs) -> Float[Array, ""]:
-    """Of a reading under one node, up to a constant, with the model linearised at the node's mean."""
+    """Of a reading under one node, with the model linearised at the node's mean."""
     seen = jnp.isfinite(y)
-    spread = linalg.matmul(model.linearise(node.mean, x, seen)[1], node.factor)
+    spread = model.by_rows(
+        lambda row: linalg.matvec(node.factor.T, row), model.linearise(node.mean, x, seen)[1]
+    )
     noise = jnp.where(seen, model.noise**2 + 0.01 * (spread**2).sum(1).mean() + 1e-8, 1)
     _, whitened, pivots = kalman.eliminate(spread, spread, model.error(node.mean, x, y), noise)
-    return jnp.nan_to_num(-(whitened**2 / 2 + jnp.log(pivots)).sum(), nan=-jnp.inf)
+    value = kalman.student((whitened**2).sum(), pivots, seen.sum(dtype=float), kalman.FIRST_TAILS)
+    return jnp.where(jnp.isfinite(value), value, -jnp.inf)

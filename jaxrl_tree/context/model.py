@@ -134,7 +134,7 @@ class Model(Struct):
         return jnp.where(jnp.isfinite(y), self.output(p, x) - y, 0) / self.unit
 
     def by_rows(self, function: Callable[[Array], Array], rows: Float[Array, "m k"]) -> Array:
-        """`function` on one row for each output."""
+        """`function` on each row of a matrix."""
         return lax.map(function, rows) if fusion.on_cpu() and not self.batched else jax.vmap(function)(rows)
 
     def linearise(self, p: Guess, x: PyTree, seen: Bool[Array, " m"]) -> tuple[Outputs, Float[Array, "m n"]]:

@@ -5,7 +5,9 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl_tree.core import masked
 
 T = TypeVar("T")
 
@@ -26,10 +28,12 @@ def once(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
     return lax.while_loop(lambda s: s[0], lambda s: (jnp.asarray(False), body(s[1])), (condition, carry))[1]
 
 
-def rank(keys: Float[Array, " n"]) -> Array:
-    """Each entry's place from the largest down, without a sort; ties go to the first."""
+def rank(keys: Float[Array, " n"]) -> Int[Array, " n"]:
+    """Each entry's place from the largest down, without a sort. Ties go to the first; minus infinity is last."""
     index = jnp.arange(len(keys))
-    ahead = (keys[None, :] > keys[:, None]) | (
-        (keys[None, :] == keys[:, None]) & (index[None, :] < index[:, None])
-    )
-    return ahead.sum(1, dtype=jnp.int32)
+
+    def count(i: Array, places: Array) -> Array:
+        key = masked.read(keys, i)
+        return places + ((key > keys) | ((key == keys) & (i < index))).astype(jnp.int32)
+
+    return each(keys > -jnp.inf, count, jnp.zeros(len(keys), jnp.int32))

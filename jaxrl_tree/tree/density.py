@@ -137,26 +137,31 @@ def log_prob(tree: Density, point: Float[ArrayLike, " d"]) -> Float[Array, ""]:
     return each(tree.is_leaf, add, jnp.full((), -jnp.inf, float))
 
 
-def search(tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int) -> Bool[Array, " nodes"]:
-    """At most `beam` leaves with much posterior mass, found by descending with a beam of that many nodes."""
+def search(
+    tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int, descend: bool = False
+) -> Float[Array, " nodes"]:
+    """The log posterior, up to a constant, of the `beam` best leaves; minus infinity at all other nodes.
+
+    With `descend`, only the children of the `beam` best nodes of each level are scored, not every leaf.
+    """
     indices = jnp.arange(len(tree.child))
 
-    def deepen(scores: Array) -> Array:
-        def expand(parent: Array, scores: Array) -> Array:
-            def score(i: Array, scores: Array) -> Array:
-                return write(scores, jnp.log(read(tree.share, i)) + log_likelihood(read(tree.nodes, i)), i)
+    def score(i: Array, scores: Array) -> Array:
+        return write(scores, jnp.log(read(tree.share, i)) + log_likelihood(read(tree.nodes, i)), i)
 
-            first = read(tree.child, parent)
-            return each((indices == first) | (indices == first + 1), score, write(scores, -jnp.inf, parent))
+    def deepen(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        due, scores = carry
+        scores = each(due, score, scores)
+        kept = (rank(scores) < beam) & (scores > -jnp.inf)
+        parents = kept & (tree.child > 0)
 
-        scores = each(inner(scores), expand, scores)
-        return jnp.where(rank(scores) < beam, scores, -jnp.inf)
+        def children(parent: Array, due: Array) -> Array:
+            return due | ((indices + 1) // 2 == (read(tree.child, parent) + 1) // 2)
 
-    def inner(scores: Array) -> Array:
-        return (scores > -jnp.inf) & (tree.child > 0)
+        return each(parents, children, jnp.zeros_like(due)), jnp.where(kept & ~parents, scores, -jnp.inf)
 
-    root = jnp.where((indices == 0) & (tree.count > 0), 0, -jnp.inf).astype(float)
-    return lax.while_loop(lambda scores: inner(scores).any(), deepen, root) > -jnp.inf
+    due = (indices == 0) & (tree.count > 0) if descend else tree.is_leaf
+    return lax.while_loop(lambda carry: carry[0].any(), deepen, (due, jnp.full(len(due), -jnp.inf, float)))[1]
 
 
 def _is_nearer_second(points: Float[Array, "*batch d"], means: Float[Array, "2 d"]) -> Bool[Array, "*batch"]:
