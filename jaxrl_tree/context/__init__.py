@@ -1,9 +1,12 @@
 """Context discernment: guess any model's parameters from a few observations, and notice when they change."""
 
+from jaxrl_tree.context import control
+from jaxrl_tree.context.acting import inform
 from jaxrl_tree.context.config import Config
 from jaxrl_tree.context.discerner import Belief, Discerner, Info, Trace, observe, prior, trace, track
 from jaxrl_tree.context.family import Family, from_flax, pool
 from jaxrl_tree.context.memory import consolidate, forget, remember
+from jaxrl_tree.context.recordings import Population, from_recordings
 from jaxrl_tree.context.scoring import Exam, Score, evaluate, exam, score
 from jaxrl_tree.context.training import Progress, State, init, run, train, update
 
@@ -14,15 +17,19 @@ __all__ = [
     "Exam",
     "Family",
     "Info",
+    "Population",
     "Progress",
     "Score",
     "State",
     "Trace",
     "consolidate",
+    "control",
     "evaluate",
     "exam",
     "forget",
     "from_flax",
+    "from_recordings",
+    "inform",
     "init",
     "observe",
     "pool",

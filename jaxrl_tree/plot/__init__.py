@@ -1,1 +1,5 @@
 """Figures."""
+
+from jaxrl_tree.plot.control import flight, trajectories
+
+__all__ = ["flight", "trajectories"]

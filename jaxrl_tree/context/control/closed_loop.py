@@ -1,0 +1,175 @@
+"""Running a controller: step by step on a rig, or as one program on a simulated plant."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxrl_tree.context import discerner
+from jaxrl_tree.context.control import observer
+from jaxrl_tree.context.control.controller import Controller, policy
+from jaxrl_tree.context.control.plant import Plant
+from jaxrl_tree.core import checks, fusion, loop
+from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.dhp.problem import Action, conform, ravel
+
+_START, _CONTEXT, _SENSOR = range(3)  # tags of the random streams
+
+
+class Estimate(Struct):
+    """What a running controller knows.
+
+    Attributes:
+        belief: about the context; `belief.params` is the guess.
+        filtered: the plant's state, with the sensors' noise reduced.
+    """
+
+    belief: discerner.Belief
+    filtered: observer.Filtered
+
+
+class Trajectory(Struct):
+    """An episode in closed loop. Every leaf has the steps along its first axis.
+
+    Attributes:
+        state: the true state before the action.
+        action: what the controller did.
+        cost: what that cost.
+        context: the true context.
+        guess: the context that the controller acted on.
+        changed: its probability that the context had just jumped.
+    """
+
+    state: PyTree
+    action: Float[Array, "time action_dim"]
+    cost: Float[Array, " time"]
+    context: PyTree
+    guess: PyTree
+    changed: Float[Array, " time"] | None
+
+
+def start(controller: Controller, plant: Plant, reading: PyTree) -> Estimate:
+    """The estimate from a first reading of the state. What is missing from it is taken as the mean start."""
+    belief, flat = discerner.prior(controller.discerner), plant.flat("reading", reading)
+    flat = jnp.where(jnp.isfinite(flat), flat, controller.policy.units.state.centre[: len(flat)])
+    return Estimate(belief, observer.Filtered.of(flat, belief.params))
+
+
+@jax.jit
+def act(controller: Controller, plant: Plant, estimate: Estimate) -> Action:
+    """The action for the estimated state in the guessed context."""
+    return policy(controller, plant, plant.nested(estimate.filtered.state), estimate.belief.params)
+
+
+@jax.jit
+def observe(
+    controller: Controller, plant: Plant, estimate: Estimate, action: Action, reading: PyTree
+) -> Estimate:
+    """Take in the action that was applied and the reading that followed. NaN marks a missing value."""
+    x = estimate.filtered, conform("action", action, jnp.zeros(plant.action_dim))
+    y = plant.flat("reading", reading)
+    belief, _ = discerner.observe(controller.discerner, estimate.belief, x, y)
+    changed = jnp.zeros(()) if belief.changed is None else belief.changed
+    return Estimate(belief, observer.correct(plant, controller.slack, belief.params, x, y, changed))
+
+
+def simulate(
+    controller: Controller,
+    key: PRNGKeyArray,
+    plant: Plant,
+    num_steps: int,
+    *,
+    world: Plant | None = None,
+    contexts: PyTree = None,
+    pushes: PyTree = None,
+) -> Trajectory:
+    """One episode in closed loop. The controller is told nothing of the context, or of when it jumps.
+
+    Args:
+        controller: from `train`.
+        key: for the start, the contexts and the sensors' noise.
+        plant: the controller's model.
+        num_steps: the length of the episode.
+        world: the plant that is really run, if it differs from the model.
+        contexts: the context of each step, stacked. By default a new one is drawn every `dwell` steps.
+        pushes: what is added to the state after each step, stacked.
+    """
+    world = world or plant
+    return _simulate(controller, plant, world, _script(key, world, num_steps, contexts, pushes))
+
+
+def rollout(
+    feedback: Callable[[Array, PyTree, PyTree], Action],
+    key: PRNGKeyArray,
+    plant: Plant,
+    num_steps: int,
+    *,
+    contexts: PyTree = None,
+    pushes: PyTree = None,
+) -> Trajectory:
+    """The episode of `simulate` under `feedback(step, reading, true context) -> action`, for comparison."""
+
+    def decide(held: PyTree, context: PyTree) -> tuple[Action, None, None]:
+        return feedback(*held, context), None, None
+
+    def take(held: PyTree, action: Action, reading: PyTree) -> PyTree:
+        return held[0] + 1, reading
+
+    script = _script(key, plant, num_steps, contexts, pushes)
+    return _play(plant, script, lambda reading: (jnp.int32(0), reading), decide, take)
+
+
+class _Script(Struct):
+    """All of an episode that no controller can change."""
+
+    start: PyTree
+    contexts: PyTree
+    errors: Float[Array, "readings n"]
+    pushes: Float[Array, "time n"]
+
+
+def _script(key: PRNGKeyArray, world: Plant, num_steps: int, contexts: PyTree, pushes: PyTree) -> _Script:
+    num_steps, noise = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS), world.sensor_noise
+    state, context = world.problem.start(loop.stream(key, _START, 0))
+
+    def stacked(name: str, given: PyTree, one: PyTree) -> PyTree:
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((num_steps, *x.shape), x.dtype), one)
+        return conform(name, given, like)
+
+    if contexts is None:
+        periods = (jnp.arange(num_steps).astype(float) / world.dwell).astype(int)
+        contexts = jax.vmap(lambda i: world.problem.start(loop.stream(key, _CONTEXT, i))[1])(periods)
+    errors = noise[None] * jax.random.normal(loop.stream(key, _SENSOR, 0), (num_steps + 1, len(noise)))
+    pushes = 0 * errors[1:] if pushes is None else jax.vmap(ravel)(stacked("pushes", pushes, state))
+    return _Script(state, stacked("contexts", contexts, context), errors, pushes)
+
+
+@jax.jit
+def _simulate(controller: Controller, plant: Plant, world: Plant, script: _Script) -> Trajectory:
+    def decide(estimate: Estimate, context: PyTree) -> tuple[Action, PyTree, Array | None]:
+        return act(controller, plant, estimate), estimate.belief.params, estimate.belief.changed
+
+    first, take = (functools.partial(function, controller, plant) for function in (start, observe))
+    return _play(world, script, first, decide, take)
+
+
+def _play(world: Plant, script: _Script, first: Callable, decide: Callable, take: Callable) -> Trajectory:
+    """Run a controller that holds `first(reading)`, acts by `decide`, and learns what followed by `take`."""
+
+    def step(carry: tuple[PyTree, PyTree], given: tuple[PyTree, Array, Array]) -> tuple[PyTree, Trajectory]:
+        (state, held), (context, error, push) = carry, given
+        action, guess, changed = decide(held, context)
+        action = world.problem.clip(action)
+        following = world.advance(context, ravel(state), action)
+        cost = conform("cost", world.cost(state, action, world.nested(following)), jnp.zeros(()))
+        held = take(held, action, world.nested(following + push + error))
+        return (world.nested(following + push), held), Trajectory(
+            state, action, cost, context, guess, changed
+        )
+
+    carry = script.start, first(world.nested(ravel(script.start) + script.errors[0]))
+    given = script.contexts, script.errors[1:], script.pushes
+    return fusion.one_kernel(lambda carry, given: lax.scan(step, carry, given)[1], carry, given)

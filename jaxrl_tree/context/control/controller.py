@@ -1,0 +1,136 @@
+"""Training a controller: a policy by DHP, and a discerner on next-state prediction."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxrl_tree import dhp
+from jaxrl_tree.context import training
+from jaxrl_tree.context.config import Config as DiscernerConfig
+from jaxrl_tree.context.control import observer
+from jaxrl_tree.context.control.plant import Plant
+from jaxrl_tree.context.discerner import Discerner
+from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.dhp.problem import Action
+
+
+class Config(Struct):
+    """The settings of the two learners. Make one with `create`."""
+
+    policy: dhp.Config
+    discerner: DiscernerConfig
+    mismatch: Float[Array, ""]
+
+    @classmethod
+    def create(
+        cls,
+        discount: float | Array = 0.99,
+        *,
+        mismatch: float | Array = 0.2,
+        policy: dhp.Config | None = None,
+        discerner: DiscernerConfig | None = None,
+    ) -> "Config":
+        """The defaults.
+
+        Args:
+            discount: of the plant's cost, per step.
+            mismatch: the error allowed to one step of the model, as a share of the context's effect on it.
+            policy: a `dhp.Config`, in place of the default one and of `discount`.
+            discerner: a `context.Config`, in place of the default one.
+        """
+        return cls(
+            dhp.Config.create(discount) if policy is None else policy,
+            DiscernerConfig.create() if discerner is None else discerner,
+            checks.setting("mismatch", mismatch),
+        )
+
+
+class Controller(Struct):
+    """What `train` gives.
+
+    Attributes:
+        config: the policy's settings, with its networks.
+        policy: the DHP learner over pairs (state, context).
+        discerner: guesses the context from each step of the plant.
+        slack: the error allowed to one step of the model, for each number of the state.
+    """
+
+    config: dhp.Config
+    policy: dhp.State
+    discerner: Discerner
+    slack: Float[Array, " n"]
+
+
+class History(Struct):
+    """The histories of the two runs of training."""
+
+    policy: dhp.Info
+    discerner: training.Progress
+
+
+class Scheduled(nn.Module):
+    """`dhp.Residual`, plus a gain on the state that is a function of the context.
+
+    A sum of layers is slow to learn a product, such as a gain that changes sign with the actuator's.
+
+    Attributes:
+        outputs: the size of the output.
+        states: how many of the inputs are the state; the rest are the context.
+        hidden: the sizes of the hidden layers.
+    """
+
+    outputs: int
+    states: int
+    hidden: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: Float[Array, " inputs"]) -> Float[Array, " outputs"]:
+        state, context = jnp.split(x, [self.states])
+        gain = dhp.Residual(self.outputs * (self.states + 1), self.hidden)(context).reshape(self.outputs, -1)
+        return linalg.matvec(gain, jnp.append(state, 1)) + dhp.Residual(self.outputs, self.hidden)(x)
+
+
+class ScheduledPotential(nn.Module):
+    """`dhp.Potential` on `Scheduled` coefficients. No action moves the context, so it is given no slope."""
+
+    states: int
+    hidden: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: Float[Array, " inputs"]) -> Float[Array, ""]:
+        state, context = jnp.split(x, [self.states])
+        x = jnp.concatenate([state, jax.lax.stop_gradient(context)])
+        return linalg.dot(Scheduled(self.states + 1, self.states, self.hidden)(x), jnp.append(state / 2, 1))
+
+
+def train(
+    config: Config, key: PRNGKeyArray, plant: Plant, *, progress: bool = False
+) -> tuple[Controller, History]:
+    """Train the policy with the context told, and then the discerner that will tell it.
+
+    Raises:
+        ValueError: if the plant's Jacobians are zero.
+        dhp.Diverged: if either run diverges. Under `jit` or `vmap` the controller answers NaN instead.
+    """
+    policy_key, family_key, discerner_key = jax.random.split(key, 3)
+    settings = with_networks(config.policy, plant)
+    learner, policy_history = dhp.train(settings, policy_key, plant.problem, progress=progress)
+    family, slack = observer.family(plant, family_key, learner.units.action, config.mismatch)
+    state, discerner_history = training.train(config.discerner, discerner_key, family, progress=progress)
+    return Controller(settings, learner, state.discerner, slack), History(policy_history, discerner_history)
+
+
+def policy(controller: Controller, plant: Plant, state: PyTree, context: PyTree) -> Action:
+    """The action if the state and the context are known."""
+    return dhp.policy(controller.config, controller.policy, plant.problem, (state, context))
+
+
+def with_networks(config: dhp.Config, plant: Plant) -> dhp.Config:
+    """`config`, with `Scheduled` networks wherever it names none."""
+    states = len(plant.sensor_noise)
+    return config.replace(
+        actor=config.actor or Scheduled(plant.action_dim, states, config.hidden),
+        critic=config.critic or ScheduledPotential(states, config.hidden),
+    )

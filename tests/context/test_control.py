@@ -1,0 +1,103 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_tree
+from jaxrl_tree import context, dhp, tasks
+from jaxrl_tree.baselines import lqr
+from jaxrl_tree.context import control
+from jaxrl_tree.context.control import observer
+
+KEY = jax.random.key(0)
+PLANT = tasks.cart_pole()
+EPISODES, STEPS = 128, 500
+
+
+@pytest.fixture(scope="module")
+def controller():
+    config = control.Config.create(
+        policy=dhp.Config.create(num_steps=1500), discerner=context.Config.create(num_steps=100, leaves=0)
+    )
+    return control.train(config, KEY, PLANT)[0]
+
+
+def survived(run):
+    return (np.abs(run.state)[..., [0, 2]] < [2.4, 0.5]).all((1, 2))
+
+
+def test_the_pole_survives_jumps_at_nearly_the_cost_of_a_regulator_that_is_told(controller):
+    keys = jax.random.split(KEY, EPISODES)
+    ours = jax.jit(jax.vmap(lambda key: control.simulate(controller, key, PLANT, STEPS)))(keys)
+    regulators = lqr.regulators(PLANT, jax.tree.map(lambda x: x[:, ::250].ravel(), ours.context), 0.99)
+
+    @jax.jit
+    def regulated(told):
+        def episode(key, i):
+            def feedback(t, y, _):
+                return jax.tree.map(lambda x: x[2 * i + told * (t // 250)], regulators).action(y)
+
+            return control.rollout(feedback, key, PLANT, STEPS)
+
+        return jax.vmap(episode)(keys, jnp.arange(EPISODES))
+
+    told, stale = regulated(1), regulated(0)
+    np.testing.assert_array_equal(told.state[:, 0], ours.state[:, 0])
+    assert survived(ours).mean() >= 0.98 and survived(stale).mean() < 0.6
+    assert ours.cost[survived(ours)].sum() < 1.25 * told.cost[survived(ours)].sum()
+    assert np.mean(np.sign(ours.guess["gain"][:, -1]) == np.sign(ours.context["gain"][:, -1])) > 0.95
+
+
+def test_a_loaded_controller_runs_a_rig_step_by_step_through_missing_readings(controller, tmp_path):
+    jaxrl_tree.save(tmp_path / "controller", controller)
+    loaded = jaxrl_tree.load(tmp_path / "controller", jax.tree.map(jnp.zeros_like, controller))
+    truth, state, step = (
+        {"length": 0.8, "mass": 0.1, "gain": -1.5},
+        np.array([0.3, 0, 0.05, 0]),
+        jax.jit(PLANT.step),
+    )
+    estimate = control.start(loaded, PLANT, list(state))
+    for t in range(200):
+        action = control.act(loaded, PLANT, estimate)
+        state = np.asarray(step(truth, state, action))
+        estimate = control.observe(loaded, PLANT, estimate, action, np.where(t % 5 == 4, np.nan, state))
+    assert np.abs(state).max() < 0.1 and estimate.belief.skipped == 40
+    assert estimate.belief.params["gain"] == pytest.approx(-1.5, abs=0.3)
+    with pytest.raises(ValueError, match=r"reading has shape \(3,\), expected \(4,\)"):
+        control.observe(loaded, PLANT, estimate, action, np.zeros(3))
+
+
+def test_the_filtered_state_knows_what_another_context_would_have_made_of_it():
+    plant = control.Plant(
+        lambda c, s, u: 0.9 * s + c * u[0],
+        jax.random.normal,
+        lambda s, u, _: s**2,
+        jax.random.normal,
+        1,
+        noise=9.0,
+    )
+
+    def filtered(guess):
+        out = observer.Filtered.of(jnp.zeros(1), guess)
+        for u, y in [(1.0, 0.4), (-2.0, 0.1), (0.5, 0.3)]:
+            out = observer.correct(plant, jnp.ones(1), guess, (out, jnp.array([u])), jnp.array([y]), 0.0)
+        return out
+
+    one, other = filtered(jnp.asarray(0.5)), filtered(jnp.asarray(2.0))
+    assert one.state[0] + 1.5 * one.slope[0, 0] == pytest.approx(other.state[0], 1e-5)
+    assert one.state[0] != pytest.approx(other.state[0], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"noise": -1.0}, "noise must be finite and not negative"),
+        ({"noise": [0.1, 0.1]}, r"noise has shape \(2,\), expected \(4,\)"),
+        ({"contexts": lambda key: {"gain": 1}}, "contexts gives a leaf of int"),
+        ({"low": 2.0}, "low must be below high"),
+        ({"step": None}, "step must be a function"),
+    ],
+)
+def test_a_mistake_in_the_plant_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        PLANT.replace(**changes)
