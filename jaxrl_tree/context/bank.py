@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxrl_tree.context import hypothesis
 from jaxrl_tree.context.discerner import Opinion
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.hypothesis import Hypothesis, Odds
+from jaxrl_tree.context.hypothesis import Hypothesis, Odds, Sensor
 from jaxrl_tree.context.kalman import Estimate, Filter, Forecast, Scalar
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
@@ -25,7 +25,8 @@ from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, select, static
 from jaxrl_tree.core.slots import each, once, rank
 
-_INCUMBENTS = 2  # hypotheses that outlive an alarm
+_KEPT = 2  # hypotheses that outlive an alarm
+_INCUMBENTS = _KEPT + 1  # with the leader's noisier twin
 _NEGLIGIBLE = -12.0  # the log weight at which a hypothesis is dropped
 _RIVALRY = 25  # observations after an alarm for which a second hypothesis may last
 _SETTLED = 16  # observations after which a context is worth remembering
@@ -41,6 +42,7 @@ class Slot(Struct):
         born: the time at which the hypothesis began.
         novel: whether it began as the broad Gaussian.
         strikes: surprising readings in a row.
+        error: the mean squared error at the latest reading.
         outlier: whether it set the latest reading aside.
     """
 
@@ -49,12 +51,13 @@ class Slot(Struct):
     born: Int[Array, "*slots"]
     novel: Bool[Array, "*slots"]
     strikes: Int[Array, "*slots"]
+    error: Float[Array, "*slots"]
     outlier: Bool[Array, "*slots"]
 
     @classmethod
-    def create(cls, estimate: Estimate, log_weight: Scalar, time: Int[Array, ""], novel: bool) -> "Slot":
+    def create(cls, hypothesis: Hypothesis, log_weight: Scalar, time: Int[Array, ""], novel: bool) -> "Slot":
         none, no = jnp.zeros((), jnp.int32), jnp.asarray(False)
-        return cls(Hypothesis.create(estimate), log_weight, time, jnp.asarray(novel), none, no)
+        return cls(hypothesis, log_weight, time, jnp.asarray(novel), none, jnp.zeros(()), no)
 
 
 class State(Struct):
@@ -122,7 +125,10 @@ class Bank(Struct):
     def start(self, model: Model) -> State:
         size = _INCUMBENTS + 1 + (min(self.leaves, self.beam) + 1 if self.leaves else 0)
         n, zero = len(model.centre), jnp.zeros((), jnp.int32)
-        slot = Slot.create(self.weights.begin(jnp.zeros(n), jnp.eye(n)), jnp.zeros(()), zero, True)
+        blank = Hypothesis.create(
+            self.weights.begin(jnp.zeros(n), jnp.eye(n)), Sensor(0 * model.noise, jnp.zeros(()))
+        )
+        slot = Slot.create(blank, jnp.zeros(()), zero, True)
         slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), slot)
         slots = slots.replace(log_weight=jnp.where(jnp.arange(size) == 0, slots.log_weight, -jnp.inf))
         return State(slots, zero, zero, (zero - 1, jnp.zeros(n), jnp.zeros(()), slot.novel), self.memory)
@@ -133,7 +139,8 @@ class Bank(Struct):
 
         def add(i: Array, variance: Guess) -> Guess:
             own, covariance = linalg.take(estimates.mean, i, 0), linalg.take(estimates.covariance, i, 0)
-            return variance + linalg.take(weights, i, 0) * (linalg.diagonal(covariance) + (own - mean) ** 2)
+            spread = linalg.diagonal(covariance) + linalg.take(state.slots.hypothesis.slip, i, 0)
+            return variance + linalg.take(weights, i, 0) * (spread + (own - mean) ** 2)
 
         recent = (state.slots.born > 0) & (state.slots.born >= state.time - 2)
         variance = each(weights > 0, add, jnp.zeros_like(mean))
@@ -145,13 +152,21 @@ class Bank(Struct):
         def update(i: Array, slots: Slot) -> Slot:
             old = read(slots, i)
             new, verdict = hypothesis.update(
-                self.weights, self.odds, model, old.hypothesis, old.strikes, x, y
+                self.weights, self.odds, model, old.hypothesis, old.strikes, old.outlier, x, y
             )
             new = select(verdict.outlier, old.hypothesis, new)
             strikes = jnp.where(verdict.surprised, old.strikes + 1, 0)
             return write(
                 slots,
-                Slot(new, old.log_weight + verdict.evidence, old.born, old.novel, strikes, verdict.outlier),
+                Slot(
+                    new,
+                    old.log_weight + verdict.evidence,
+                    old.born,
+                    old.novel,
+                    strikes,
+                    verdict.error,
+                    verdict.outlier,
+                ),
                 i,
             )
 
@@ -178,7 +193,10 @@ class Bank(Struct):
     def _summon(self, model: Model, state: State, slots: Slot, x: PyTree, y: Outputs) -> Slot:
         """Move the best hypotheses to the incumbents' slots, and fill the others from the prior."""
         places = rank(slots.log_weight)
-        kept = fusion.materialise([read(slots, jnp.argmax(places == place)) for place in range(_INCUMBENTS)])
+        kept = fusion.materialise([read(slots, jnp.argmax(places == place)) for place in range(_KEPT)])
+        leader = kept[0].hypothesis
+        twin, log_weight = leader.noisier(self.odds, kept[0].error, jnp.isfinite(y).sum(dtype=float))
+        kept.append(kept[0].replace(hypothesis=twin, log_weight=log_weight, outlier=jnp.asarray(False)))
         for place, slot in enumerate(kept):
             slots = write(slots, slot, place)
         stays = (jnp.arange(len(places)) < _INCUMBENTS) & (state.time > 0)
@@ -186,7 +204,14 @@ class Bank(Struct):
 
         def enter(slots: Slot, place: Any, estimate: Estimate, share: Scalar, novel: bool) -> Slot:
             return write(
-                slots, Slot.create(estimate, jnp.log(self.odds.jump * share), state.time, novel), place
+                slots,
+                Slot.create(
+                    Hypothesis.create(estimate, leader.sensor),
+                    jnp.log(self.odds.jump * share),
+                    state.time,
+                    novel,
+                ),
+                place,
             )
 
         def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
@@ -197,7 +222,7 @@ class Bank(Struct):
 
         if not self.leaves:
             return enter(slots, _INCUMBENTS, self.weights.broad(), jnp.ones(()), True)
-        shares = state.memory.recall(model, x, y, self.beam, self.descend)
+        shares = state.memory.recall(leader.sensor.applied(model), x, y, self.beam, self.descend)
         slots = enter(slots, _INCUMBENTS, self.weights.broad(), state.memory.unknown, True)
         return each(shares > 0, recall, (jnp.int32(_INCUMBENTS + 1), slots))[1]
 

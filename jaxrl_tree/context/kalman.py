@@ -22,7 +22,7 @@ FAR = 1e8  # errors are cut here, so that their squares stay finite
 FIRST_TAILS = 12.0  # the degrees of freedom of an estimate's first forecast
 _ROUNDING = 1e-5  # one float32 update cannot shrink a variance by much more
 _PACE = 3.0  # the prior has further to go than the network's weights, so it learns this much faster
-_FEATURES = 7
+_FEATURES = 6
 # Before training: the logarithms of the knobs in `Filter.correct`.
 _UNTRAINED = 0.0, -6.0, -2.0, -6.0, -5.0, 0.0, 0.0, 0.0, 2.0
 
@@ -104,12 +104,10 @@ class Fit(Struct):
     Attributes:
         evidence: its log density.
         distance: e' S^-1 e.
-        learned: how much the trace of P fell.
     """
 
     evidence: Scalar
     distance: Scalar
-    learned: Scalar
 
 
 class Filter(Struct):
@@ -159,7 +157,7 @@ class Filter(Struct):
 
         bent, size = (bend**2).sum() / m, (e**2).sum() / m
         surprise = lax.stop_gradient(jnp.minimum(jnp.log(distance / m + 1e-2), 4))
-        sizes = jnp.stack([size, forecast.spread.sum() / m, bent, variance.mean(), (model.noise**2).mean()])
+        sizes = jnp.stack([size, forecast.spread.sum() / m, bent, variance.mean()])
         features = jnp.append(jnp.log(sizes + 1e-6) / 4 + 1, jnp.stack([surprise, old.surprise]) / 2)
         knobs = dhp.MLP(len(_UNTRAINED), self.hidden).apply(self.network, lax.stop_gradient(features))
         knobs = jnp.exp(jnp.array(_UNTRAINED) + jnp.array([6.0] * 7 + [1.5, 3]) * jnp.tanh(knobs))  # type: ignore[arg-type]
@@ -186,7 +184,7 @@ class Filter(Struct):
         added = forecast.widened + (doubt + 1e-6 * lax.stop_gradient(variance)) * room
         covariance = downdate(old.covariance + jnp.diag(added), gains)
         new = Estimate(mean, covariance, misfit, 2 + tails, 0.7 * old.surprise + 0.3 * surprise)
-        return new, Fit(student(distance, pivots, m, old.tails), distance, (gains**2).sum())
+        return new, Fit(student(distance, pivots, m, old.tails), distance)
 
 
 def eliminate(jacobian: Rows, cross: Rows, e: Outputs, noise: Outputs) -> tuple[Rows, Outputs, Outputs]:

@@ -11,6 +11,7 @@ from jaxrl_tree.context import kalman
 from jaxrl_tree.context.discerner import Belief, Discerner
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
+from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, all_finite
 from jaxrl_tree.tree import density
@@ -78,11 +79,11 @@ def consolidate(discerner: Discerner, belief: Belief) -> Discerner:
 
 def forget(discerner: Discerner) -> Discerner:
     """Empty the memory."""
-    capacity, dim = _memory(discerner).tree.points.shape
-    return _with(discerner, Memory.empty(dim, discerner.rule.leaves, capacity))
+    dim, rule = _memory(discerner).tree.points.shape[1], discerner.rule
+    return _with(discerner, Memory.empty(dim, rule.leaves, rule.capacity))
 
 
-_add_all = jax.jit(Memory.add_all)
+_add_all = quick_jit(Memory.add_all)
 
 
 def _memory(discerner: Discerner) -> Memory:
