@@ -1,8 +1,9 @@
-"""The discerners against tuned filters on every model of the paper, the critic's part, and figures 1, 2 and 4."""
+"""The discerners against tuned filters on the paper's models, the critic's part, and figures 1, 2 and 4."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -79,16 +80,14 @@ def compare(flags: Flags, report: _report.Report) -> None:
     methods = {**BASELINES, **OURS}
     if flags.tiny:
         methods = {"SGD": BASELINES["SGD"], "paper": trained(context.Config.paper(num_steps=200))}
-    tasks = flags.tasks[:1] if flags.tiny else flags.tasks
+    tasks, keys = flags.tasks[:1] if flags.tiny else flags.tasks, flags.keys()
     figure = Figure(figsize=(10, 2.7 * -(-len(tasks) // 3)), layout="constrained")
     axes, rows = figure.subplots(-(-len(tasks) // 3), 3, squeeze=False).ravel(), []
     for task, ax in zip(tasks, axes, strict=False):
         scores, coverage = {}, {}
         for name, method in methods.items():
             if task in ONLY_ON.get(name, tasks):
-                errors, coverage[name] = zip(
-                    *(examine(method, task, key) for key in flags.keys()), strict=True
-                )
+                errors, coverage[name] = zip(*(examine(method, task, key) for key in keys), strict=True)
                 scores[name] = context.Score(jnp.stack(errors))
         best = min(
             (name for name in scores if name in BASELINES), key=lambda name: float(scores[name].summed.mean())
@@ -139,12 +138,12 @@ def figure_4(config: context.Config, key: PRNGKeyArray) -> Figure:
 def figures_1_and_2(key: PRNGKeyArray, remembering: bool) -> Figure:
     """Two quadratics, learned in the order M1, M2, M1 by the paper's 1-4-4-1 network."""
     mappings = {"M1": lambda x: 0.5 * x**2 - 1, "M2": lambda x: 1 + 0.3 * x - 0.4 * x**2}
-    network = nn.Sequential([nn.Dense(4), jnp.tanh, nn.Dense(4), jnp.tanh, nn.Dense(1)])
+    network: Any = nn.Sequential([nn.Dense(4), jnp.tanh, nn.Dense(4), jnp.tanh, nn.Dense(1)])
     xs = jax.random.uniform(key, (3, 1000, 1), minval=-2, maxval=2)
     ys = jnp.stack([mappings[name](x) for name, x in zip(("M1", "M2", "M1"), xs, strict=True)]).reshape(-1, 1)
     xs = xs.reshape(-1, 1)
 
-    def backpropagate(weights: dict, pair: tuple[Array, Array]) -> tuple[dict, Array]:
+    def backpropagate(weights: Any, pair: tuple[Array, Array]) -> tuple[Any, Array]:
         error, gradient = jax.value_and_grad(lambda w: ((network.apply(w, pair[0]) - pair[1]) ** 2).sum())(
             weights
         )

@@ -156,12 +156,12 @@ def smallest(key: PRNGKeyArray) -> dict[str, dict[str, tuple[Array, float]]]:
 
 
 def main(flags: Flags, report: _report.Report) -> None:
-    tasks, rows = ("paper",) if flags.tiny else flags.tasks, []
+    tasks, keys, rows = ("paper",) if flags.tiny else flags.tasks, flags.keys(), []
     figure = Figure(figsize=(10, 2.8 * max(len(tasks), 1)), layout="constrained")
     for task, axes in zip(
         tasks, figure.subplots(max(len(tasks), 1), 3, squeeze=False, sharey=True), strict=False
     ):
-        seeds = [smallest(key) if flags.tiny else one_seed(task, key) for key in flags.keys()]
+        seeds = [smallest(key) if flags.tiny else one_seed(task, key) for key in keys]
         rows += summarise(task, seeds)
         report.table("memory", rows)
         for kind, ax in zip(seeds[0], axes, strict=False):
@@ -171,7 +171,7 @@ def main(flags: Flags, report: _report.Report) -> None:
             ax.set(title=f"{task}, {kind}", ylim=(1e-5, 2))
     report.figure("recovery", figure)
     if flags.hundreds and not flags.tiny:
-        report.table("hundreds", summarise("40 biases", [hundreds(key) for key in flags.keys()[:4]]))
+        report.table("hundreds", summarise("40 biases", [hundreds(key) for key in keys[:4]]))
 
 
 if __name__ == "__main__":

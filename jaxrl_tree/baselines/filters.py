@@ -1,7 +1,7 @@
 """What a discerner is compared with: online optimisers and the extended Kalman filter.
 
-Each function returns a `context.Discerner`, so `context.prior`, `observe` and `track` run it. All get what the
-default discerner gets from the family: its scales, its range and its noise. Settings are in those units.
+Each function returns a `context.Discerner`, so `context.prior`, `observe` and `track` run it. All get what
+the default discerner gets from the family: its scales, its range and its noise. Settings are in those units.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxrl_tree.context.kalman import Scalar, downdate, eliminate
 from jaxrl_tree.context.model import Guess, Model, Outputs, measure
 from jaxrl_tree.core import checks, linalg
 from jaxrl_tree.core.compilation import quick_jit
-from jaxrl_tree.core.pytree import Struct, select
+from jaxrl_tree.core.pytree import Struct, select, static
 
 Grid = Mapping[str, Sequence[float]]
 
@@ -33,10 +33,12 @@ class _Rule(Struct):
     """What the baselines share.
 
     Attributes:
+        name: the class's, or `jit` would take two classes with equally many fields for the same.
         toward: a guess off any saddle at the mean context.
         offset: how far the first guess is from the mean context toward it.
     """
 
+    name: str = static()
     toward: Guess
     offset: Scalar
 
@@ -240,7 +242,9 @@ def ekf(
             scale, scale
         )
     leaves = _checked(**settings, patience=patience, breadth=breadth, offset=offset)
-    return Discerner(model, EKF(toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False))
+    return Discerner(
+        model, EKF("EKF", toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False)
+    )
 
 
 def tune(
@@ -300,7 +304,7 @@ def _checked(**settings: float) -> dict[str, Array]:
 
 def _build(rule: type, key: PRNGKeyArray, family: Family, **settings: float) -> Discerner:
     model, toward = _measure(family, key)
-    return Discerner(model, rule(toward, **_checked(**settings)), jnp.asarray(False))
+    return Discerner(model, rule(rule.__name__, toward, **_checked(**settings)), jnp.asarray(False))
 
 
 def _linearise(model: Model, p: Guess, x: PyTree, y: Outputs) -> tuple[Outputs, Float[Array, "m n"]]:

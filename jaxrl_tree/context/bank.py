@@ -6,6 +6,7 @@ hypothesis stays, in case the reading was wild. Bayes' rule weighs them all, the
 mean, and the bank narrows again within a few observations.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -16,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxrl_tree.context import hypothesis
 from jaxrl_tree.context.discerner import Opinion
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.hypothesis import Hypothesis, Odds, Sensor
+from jaxrl_tree.context.hypothesis import Hypothesis, Odds, Sensor, Verdict
 from jaxrl_tree.context.kalman import Estimate, Filter, Forecast, Scalar
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
@@ -30,6 +31,7 @@ _INCUMBENTS = _KEPT + 1  # with the leader's noisier twin
 _NEGLIGIBLE = -12.0  # the log weight at which a hypothesis is dropped
 _RIVALRY = 25  # observations after an alarm for which a second hypothesis may last
 _SETTLED = 16  # observations after which a context is worth remembering
+_UNDECLARED = 0.02  # the odds of an outlier against a jump, in a family that declares none
 _HONESTY = 0.05  # the weight in the utility of a forecast's log loss
 
 
@@ -38,26 +40,17 @@ class Slot(Struct):
 
     Attributes:
         hypothesis: its occupant.
+        verdict: on the latest reading.
         log_weight: the posterior; minus infinity if the slot is empty.
         born: the time at which the hypothesis began.
         novel: whether it began as the broad Gaussian.
-        strikes: surprising readings in a row.
-        error: the mean squared error at the latest reading.
-        outlier: whether it set the latest reading aside.
     """
 
     hypothesis: Hypothesis
+    verdict: Verdict
     log_weight: Float[Array, "*slots"]
     born: Int[Array, "*slots"]
     novel: Bool[Array, "*slots"]
-    strikes: Int[Array, "*slots"]
-    error: Float[Array, "*slots"]
-    outlier: Bool[Array, "*slots"]
-
-    @classmethod
-    def create(cls, hypothesis: Hypothesis, log_weight: Scalar, time: Int[Array, ""], novel: bool) -> "Slot":
-        none, no = jnp.zeros((), jnp.int32), jnp.asarray(False)
-        return cls(hypothesis, log_weight, time, jnp.asarray(novel), none, jnp.zeros(()), no)
 
 
 class State(Struct):
@@ -96,18 +89,14 @@ class Bank(Struct):
         mean = survey.off_saddle(model)
         wild = family.outlier_noise.ravel() / model.unit
         drift = 20 * (family.drift / family.dwell) ** 2  # a steady drift outruns a random walk of equal steps
-        odds = Odds(
-            1 / family.dwell, drift, family.outliers + 0.02 / family.dwell, jnp.where(wild > 0, wild, 2)
-        )
+        outlier = family.outliers + _UNDECLARED / family.dwell
+        odds = Odds(1 / family.dwell, drift, outlier, jnp.where(wild > 0, wild, 2))
         bank = self.replace(weights=Filter.create(key, self.hidden, mean), odds=odds)
         if not self.leaves:
             return bank
-        # A pool is shown once, or its repeats would be taken for a promise that nothing else can come.
-        known = (
-            survey.contexts[: self.capacity]
-            if family.pool is None
-            else jax.vmap(model.standardise)(family.pool)
-        )
+        known = survey.contexts[: self.capacity]
+        if family.pool is not None:  # shown once, or its repeats would promise that nothing else can come
+            known = jax.vmap(model.standardise)(family.pool)
         return bank.replace(memory=Memory.empty(len(mean), self.leaves, self.capacity).add_all(known))
 
     def fresh(self, model: Model) -> Estimate:
@@ -117,18 +106,20 @@ class Bank(Struct):
         self, model: Model, state: Estimate, x: PyTree, e: Outputs, seen: Bool[Array, " m"]
     ) -> tuple[Estimate, Scalar]:
         """One update, charged for the reading's log loss as well: Bayes' rule needs honest forecasts."""
-        state, fit = self.weights.correct(
-            model, state, Forecast.of(model, state, x, seen), x, e, self.odds.drift
-        )
+        forecast = Forecast.of(model, state, x, seen)
+        state, fit = self.weights.correct(model, state, forecast, x, e, self.odds.drift)
         return state, -_HONESTY * fit.evidence / len(e)
 
     def start(self, model: Model) -> State:
         size = _INCUMBENTS + 1 + (min(self.leaves, self.beam) + 1 if self.leaves else 0)
         n, zero = len(model.centre), jnp.zeros((), jnp.int32)
-        blank = Hypothesis.create(
-            self.weights.begin(jnp.zeros(n), jnp.eye(n)), Sensor(0 * model.noise, jnp.zeros(()))
+        estimate, sensor = (
+            self.weights.begin(jnp.zeros(n), jnp.eye(n)),
+            Sensor(0 * model.noise, jnp.zeros(())),
         )
-        slot = Slot.create(blank, jnp.zeros(()), zero, True)
+        slot = Slot(
+            Hypothesis.create(estimate, sensor), Verdict.none(), jnp.zeros(()), zero, jnp.asarray(True)
+        )
         slots = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), slot)
         slots = slots.replace(log_weight=jnp.where(jnp.arange(size) == 0, slots.log_weight, -jnp.inf))
         return State(slots, zero, zero, (zero - 1, jnp.zeros(n), jnp.zeros(()), slot.novel), self.memory)
@@ -148,33 +139,18 @@ class Bank(Struct):
 
     def observe(self, model: Model, state: State, x: PyTree, y: Outputs) -> tuple[State, Bool[Array, ""]]:
         time, size = state.time, len(state.slots.born)
+        update_one = functools.partial(hypothesis.update, self.weights, self.odds, model)
 
         def update(i: Array, slots: Slot) -> Slot:
             old = read(slots, i)
-            new, verdict = hypothesis.update(
-                self.weights, self.odds, model, old.hypothesis, old.strikes, old.outlier, x, y
-            )
-            new = select(verdict.outlier, old.hypothesis, new)
-            strikes = jnp.where(verdict.surprised, old.strikes + 1, 0)
-            return write(
-                slots,
-                Slot(
-                    new,
-                    old.log_weight + verdict.evidence,
-                    old.born,
-                    old.novel,
-                    strikes,
-                    verdict.error,
-                    verdict.outlier,
-                ),
-                i,
-            )
+            new, verdict = update_one(old.hypothesis, old.verdict, x, y)
+            return write(slots, Slot(new, verdict, old.log_weight + verdict.evidence, old.born, old.novel), i)
 
         # The incumbents and, after an alarm, the rivals: two turns of a loop, so `update` is compiled once.
         def turn(carry: tuple[Array, Array, Slot, Array]) -> tuple[Array, Array, Slot, Array]:
             first, due, slots, last_alarm = carry
             slots = each(due, update, slots)
-            alarm = first & ((read(slots.strikes, jnp.argmax(slots.log_weight)) > 0) | (time == 0))
+            alarm = first & ((read(slots.verdict.strikes, jnp.argmax(slots.log_weight)) > 0) | (time == 0))
             slots = once(alarm, lambda slots: self._summon(model, state, slots, x, y), slots)
             rivals = alarm & (jnp.arange(size) >= _INCUMBENTS) & (slots.log_weight > -jnp.inf)
             return jnp.asarray(False), rivals, slots, jnp.where(alarm, time, last_alarm)
@@ -188,30 +164,25 @@ class Bank(Struct):
         slots = slots.replace(log_weight=log_weight - jnp.log(jnp.exp(log_weight).sum()))
         state, best = state.replace(slots=slots, time=time + 1, alarm=alarm), jnp.argmax(log_weight)
         leader = jax.tree.map(lambda x: linalg.take(x, best, 0), slots)
-        return (_settle(state, leader) if self.leaves else state), leader.outlier
+        return (_settle(state, leader) if self.leaves else state), leader.verdict.outlier
 
     def _summon(self, model: Model, state: State, slots: Slot, x: PyTree, y: Outputs) -> Slot:
         """Move the best hypotheses to the incumbents' slots, and fill the others from the prior."""
         places = rank(slots.log_weight)
         kept = fusion.materialise([read(slots, jnp.argmax(places == place)) for place in range(_KEPT)])
         leader = kept[0].hypothesis
-        twin, log_weight = leader.noisier(self.odds, kept[0].error, jnp.isfinite(y).sum(dtype=float))
-        kept.append(kept[0].replace(hypothesis=twin, log_weight=log_weight, outlier=jnp.asarray(False)))
+        twin, log_weight = leader.noisier(self.odds, kept[0].verdict.error, jnp.isfinite(y).sum(dtype=float))
+        verdict = kept[0].verdict.replace(outlier=jnp.asarray(False))
+        kept.append(kept[0].replace(hypothesis=twin, verdict=verdict, log_weight=log_weight))
         for place, slot in enumerate(kept):
             slots = write(slots, slot, place)
         stays = (jnp.arange(len(places)) < _INCUMBENTS) & (state.time > 0)
         slots = slots.replace(log_weight=jnp.where(stays, slots.log_weight, -jnp.inf))
 
         def enter(slots: Slot, place: Any, estimate: Estimate, share: Scalar, novel: bool) -> Slot:
+            rival, log_weight = Hypothesis.create(estimate, leader.sensor), jnp.log(self.odds.jump * share)
             return write(
-                slots,
-                Slot.create(
-                    Hypothesis.create(estimate, leader.sensor),
-                    jnp.log(self.odds.jump * share),
-                    state.time,
-                    novel,
-                ),
-                place,
+                slots, Slot(rival, Verdict.none(), log_weight, state.time, jnp.asarray(novel)), place
             )
 
         def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
@@ -232,6 +203,6 @@ def _settle(state: State, leader: Slot) -> State:
     (born, *context), present = state.settled, leader.hypothesis
     over = (born >= 0) & (born != leader.born) & (present.age >= 4)
     memory = once(over, lambda memory: memory.add(*context), state.memory)
-    calm = (present.age >= _SETTLED) & (leader.strikes == 0) & (leader.log_weight > -0.1)
+    calm = (present.age >= _SETTLED) & (leader.verdict.strikes == 0) & (leader.log_weight > -0.1)
     noted = leader.born, present.estimate.mean, present.blur, leader.novel
     return state.replace(memory=memory, settled=select(calm, noted, (jnp.where(over, -1, born), *context)))

@@ -18,7 +18,9 @@ MAX_LEAVES = 1024
 class Trainable(Protocol):
     """What DHP needs of a `Rule`: `weights`, and a differentiable step on states with a field `mean`."""
 
-    weights: PyTree
+    @property
+    def weights(self) -> PyTree:
+        """What is learned. It must be a field, so that `replace` can set it."""
 
     @property
     def told(self) -> bool:

@@ -101,7 +101,7 @@ def observe(discerner: Discerner, belief: Belief, x: PyTree, y: ArrayLike) -> tu
 
 
 def track(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tuple[Belief, PyTree]:
-    """`observe` along the first axis. Also returns the guesses: `guesses[t]` was held before `ys[t]` was seen."""
+    """`observe` along the first axis. Row t of the guesses was held before `ys[t]` was seen."""
     belief, history = trace(discerner, belief, xs, ys)
     return belief, history.params
 

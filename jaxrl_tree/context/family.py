@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
@@ -59,7 +60,7 @@ class Family:
                 checked[name] = checks.setting(name, getattr(self, name), low, high)
             for name in "noise", "outlier_noise":
                 value = getattr(self, name)
-                value = checked[name] = checks.array(name, value, jnp.asarray(value).shape)
+                value = checked[name] = checks.array(name, value, np.shape(value))
                 if not checks.is_traced(value) and not (jnp.isfinite(value) & (value >= 0)).all():
                     raise ValueError(f"{name} must be finite and not negative, got {value}")
             wild = checked["outliers"], checked["outlier_noise"]
@@ -127,7 +128,11 @@ class Family:
 
 def pool(contexts: PyTree) -> Callable[[PRNGKeyArray], PyTree]:
     """A `Family.params` that picks among fixed contexts, stacked along the first axis of every leaf."""
-    contexts = jax.tree.map(lambda x: jnp.asarray(x, float), contexts, is_leaf=lambda x: isinstance(x, list))
+
+    def is_numbers(x: Any) -> bool:  # a list of Python numbers is an array; any other list is structure
+        return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
+
+    contexts = jax.tree.map(lambda x: jnp.asarray(x, float), contexts, is_leaf=is_numbers)
     lengths = {x.shape[:1] for x in jax.tree.leaves(contexts)}
     if len(lengths) != 1 or min(lengths) < (2,):
         shapes = jax.tree.map(jnp.shape, contexts)

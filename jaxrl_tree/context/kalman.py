@@ -6,6 +6,8 @@ from its linear forecast, is measured. The network says how much of the bend to 
 noise, and how much doubt to put back into P.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
@@ -190,15 +192,15 @@ class Filter(Struct):
 def eliminate(jacobian: Rows, cross: Rows, e: Outputs, noise: Outputs) -> tuple[Rows, Outputs, Outputs]:
     """L^-1 J P, L^-1 e and the diagonal of L, where L L' = J P J' + diag(noise), one output at a time."""
 
-    def step(rest: Array, output: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def step(rest: Array, output: Any) -> tuple[Array, Any]:
         index, row, noise = output
         own = linalg.take(rest, index, 0)
         pivot = jnp.sqrt(jnp.maximum(linalg.dot(own[:-1], row), 0) + noise)
         own = own / pivot
         return rest - linalg.outer(linalg.matvec(jacobian, own[:-1]), own), (own, pivot)
 
-    start = jnp.concatenate([cross, e[:, None]], 1)
-    _, (solved, pivots) = lax.scan(step, start, (jnp.arange(len(e)), jacobian, noise))
+    start, outputs = jnp.concatenate([cross, e[:, None]], 1), (jnp.arange(len(e)), jacobian, noise)
+    _, (solved, pivots) = lax.scan(step, start, outputs)
     return solved[:, :-1], solved[:, -1], pivots
 
 

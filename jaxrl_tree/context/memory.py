@@ -49,7 +49,7 @@ class Memory(Struct):
         return Memory(density.insert(self.tree, p, blur), novelty)
 
     def add_all(self, contexts: Float[Array, "count n"]) -> "Memory":
-        """Remember contexts that are known exactly. One is novel unless the tree clearly beats N(0, I) on it."""
+        """Remember exact contexts. One is novel unless the tree clearly beats N(0, I) on it."""
 
         def add(memory: Memory, p: Guess) -> tuple[Memory, None]:
             broad = -(p**2 + math.log(2 * math.pi)).sum() / 2
@@ -58,7 +58,7 @@ class Memory(Struct):
         return lax.scan(add, self, contexts)[0]
 
     def recall(self, model: Model, x: PyTree, y: Outputs, beam: int, descend: bool) -> Float[Array, " nodes"]:
-        """The prior probability of the root and of the leaves that may explain a reading; 0 for the others."""
+        """The prior probability of the root and of the leaves that may explain a reading, else 0."""
         scores = density.search(self.tree, lambda node: _log_likelihood(model, node, x, y), beam, descend)
         leaves = jnp.where(scores > scores.max() - _IMPLAUSIBLE, (1 - _BETWEEN) * self.tree.share, 0)
         root = (jnp.arange(len(leaves)) == 0) & (self.tree.child > 0)

@@ -234,7 +234,7 @@ def _ratio(a: Array, b: Array) -> Array:
 
 
 def _moments(x: Float[Array, "samples n"]) -> tuple[Array, Array]:
-    """Mean and standard deviation, taken about the first row: exact for a constant, and safe at any offset."""
+    """Mean and standard deviation, about the first row: exact for a constant, and safe at any offset."""
     centre = x[0] + (x - x[:1]).mean(0)
     return centre, _root_mean_square(x - centre[None])
 

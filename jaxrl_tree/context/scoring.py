@@ -72,7 +72,7 @@ class Score(Struct):
 
 @functools.partial(quick_jit, static_argnames=("jumps", "dwell"))
 def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int = 100) -> Exam:
-    """Draw `jumps` + 1 contexts of `dwell` observations each. None comes twice running, if that can be helped."""
+    """Draw `jumps` + 1 contexts of `dwell` observations each. None comes twice running, if possible."""
     count, dwell = checks.integer("jumps", jumps) + 1, checks.integer("dwell", dwell, 2)
     context_key, read_key = jax.random.split(key)
     drawn = jax.vmap(jax.vmap(family.context))(jax.random.split(context_key, (count, 8)))
@@ -94,7 +94,8 @@ def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int = 100) -
     length = count * dwell
     times = jnp.append(jnp.arange(length), jnp.arange(_PROBES) * (dwell + 1)).astype(jnp.int32)
     rows = jax.vmap(read)(jax.random.split(read_key, len(times)), times)
-    return Exam(*jax.tree.map(lambda a: a[:length], rows), jax.tree.map(lambda a: a[length:], rows[1]), dwell)
+    params, xs, ys = jax.tree.map(lambda a: a[:length], rows)
+    return Exam(params, xs, ys, jax.tree.map(lambda a: a[length:], rows[1]), dwell)
 
 
 @jax.jit

@@ -218,16 +218,16 @@ def run(
     """`update`, `num_steps` times. With the same key, a run cut in two is the same run.
 
     Raises:
-        dhp.Diverged: if `config.num_steps` updates are done, and most were not finite or the guesses are worse
-            than random. Under `jit` or `vmap`, `state.diverged` is set instead, and the discerner guesses NaN.
+        dhp.Diverged: if `config.num_steps` updates are done, and most were not finite or the guesses are
+            worse than random. Under `jit` or `vmap` it sets `state.diverged`, and the discerner guesses NaN.
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, family, num_steps, record, progress)
     if not checks.is_traced(state.diverged) and state.diverged:
         raise dhp.Diverged(
-            f"training diverged: after {state.step} updates ({state.actor.skipped} skipped as not finite) the "
-            f"error is {state.error:.3g} times that of the mean context. Try lower rates, and check that the "
-            "model and its derivatives are finite around the family's contexts.",
+            f"training diverged: after {state.step} updates ({state.actor.skipped} skipped as not finite) "
+            f"the error is {state.error:.3g} times that of the mean context. Try lower rates, and check that "
+            "the model and its derivatives are finite around the family's contexts.",
             state,
             history,
         )
@@ -285,7 +285,7 @@ def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream
         return family.context(key)
 
     def read(key: PRNGKeyArray, age: Array) -> tuple[PyTree, Outputs, Outputs]:
-        params = family.drifted(*ends, age)
+        params = family.drifted(ends[0], ends[1], age)
         x, y = family.read(key, params, age)
         return x, y.ravel(), family.output(params, x).ravel()
 

@@ -24,12 +24,12 @@ def each(chosen: Bool[Array, " n"], body: Callable[[Array, T], T], carry: T) -> 
 
 
 def once(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
-    """`body(carry)` if the condition holds, in place. Unlike in `masked.when`, the body need not mask itself."""
+    """`body(carry)` in place, if the condition holds. Unlike in `masked.when`, it need not mask itself."""
     return lax.while_loop(lambda s: s[0], lambda s: (jnp.asarray(False), body(s[1])), (condition, carry))[1]
 
 
 def rank(keys: Float[Array, " n"]) -> Int[Array, " n"]:
-    """Each entry's place from the largest down, without a sort. Ties go to the first; minus infinity is last."""
+    """Each entry's place from the largest down, without a sort. Ties go to the first."""
     index = jnp.arange(len(keys))
 
     def count(i: Array, places: Array) -> Array:
