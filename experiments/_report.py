@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pandas as pd
 import tyro
 from jaxtyping import ArrayLike, PRNGKeyArray
 from matplotlib.figure import Figure
-from scipy import stats
+
+from jaxrl_tree import stats
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,13 +68,12 @@ class Report:
 
 def interval(per_seed: ArrayLike, digits: int = 3) -> str:
     """The mean over seeds with its 95% bootstrap interval."""
-    values = np.asarray(per_seed, float)
-    low, high = stats.bootstrap((values,), np.mean, method="percentile", rng=0).confidence_interval
-    return f"{values.mean():.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+    return f"{stats.mean(per_seed):.{digits}f}"
 
 
 def launch(main: Callable[[F, Report], None], flags: type[F], script: str) -> None:
     """Parse the command line and run `main`. Pass `__file__` as `script`."""
     jax.config.update("jax_compilation_cache_dir", ".cache/jax")
     parsed = tyro.cli(flags, description=main.__globals__["__doc__"])
+    jax.config.update("jax_disable_most_optimizations", parsed.tiny)  # tiny runs are all compilation
     main(parsed, Report(Path(script).stem, parsed))

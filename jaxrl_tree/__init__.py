@@ -1,6 +1,8 @@
 """Online reinforcement learning that copes with change: behaviour trees, DHP and context discerners."""
 
-from jaxrl_tree import stats, sweep
+from jaxrl_tree import context, dhp, stats, sweep, tree
+from jaxrl_tree.agent import Agent
+from jaxrl_tree.core.loop import Record
 from jaxrl_tree.store import load, save
 
-__all__ = ["load", "save", "stats", "sweep"]
+__all__ = ["Agent", "Record", "context", "dhp", "load", "save", "stats", "sweep", "tree"]

@@ -105,8 +105,10 @@ def _kernel(evaluate: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
 
     @jax.custom_batching.custom_vmap
     def kernel(*operands: Any) -> list[Any]:
+        # The barrier keeps a constant from being folded in, which would leave its operand unused after all.
+        outputs = call(*lax.optimization_barrier(operands))
         # Every output carries the hint, as an unused output takes its hint with it.
-        return set_xla_metadata(call(*operands), xla_cpu_small_call="true", inlineable="false")[0]
+        return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")[0]
 
     @kernel.def_vmap
     def one_by_one(size: int, batched: list[bool], *operands: Any) -> tuple[list[Any], list[bool]]:

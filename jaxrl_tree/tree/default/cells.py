@@ -31,6 +31,11 @@ class Window(Struct):
         return Window(self.count + 1, self.first + u, self.second + linalg.outer(u, u))
 
     @property
+    def reach(self) -> Scalar:
+        """The mean square of u: about 1, unless the stimuli have moved."""
+        return linalg.diagonal(self.second).mean() / jnp.maximum(self.count, 1)
+
+    @property
     def due(self) -> Bool[Array, ""]:
         """Whether there are enough to review the leaf."""
         return self.count >= 8 * (len(self.first) + 1)
@@ -104,8 +109,7 @@ class Cell(Struct):
 def refit(cell: Cell, window: Window, stimulus: Gaussian) -> tuple[Cell, Gaussian]:
     """The leaf's stimulus marginal after this window."""
     dx, count = len(window.first), jnp.maximum(window.count, 1)
-    moved = linalg.diagonal(window.second).mean() > 12 * count  # so far that the old marginal is no guide
-    memory = jnp.where(moved, 0, cell.memory)
+    memory = jnp.where(window.reach > 12, 0, cell.memory)  # that far away, the old marginal is no guide
     prior = memory + dx + 1
     mean = window.first / (prior + count)
     covariance = (window.second + prior * jnp.eye(dx)) / (prior + count) - linalg.outer(mean, mean)
@@ -126,14 +130,15 @@ def no_narrower(frame: Gaussian, stimulus: Gaussian) -> Gaussian:
     return frame.replace(factor=jnp.where(pivots, jnp.maximum(frame.factor, least[:, None]), frame.factor))
 
 
-def misfits(cell: Cell, evidence: Evidence, period: Scalar) -> Bool[Array, ""]:
+def misfits(cell: Cell, evidence: Evidence, period: Scalar, leaves: Scalar) -> Bool[Array, ""]:
     """Whether the cell asks too much of a linear response."""
     dx = len(cell.metric)
     score = ((evidence.curvature**2).sum() / (evidence.chance + 1e-30) - 1) * (dx * (dx + 1) / 4) ** 0.5
-    # A misfit need not be quadratic. With few stimuli a blind split is cheap, so plain variance counts too.
-    score += 4 * evidence.unexplained / (period * dx**2.5)
+    # A misfit need not be quadratic. In a small tree over few dimensions a blind split is cheap, so plain
+    # variance counts too.
+    score += 20 * evidence.unexplained / (period * leaves * dx**4)
     # An expert can follow a slow stimulus by forgetting, and its rewards then show no misfit at all.
-    return (score > 3) | (cell.roaming > 5 * cell.reviews)
+    return (score > 5) | ((cell.roaming > 5 * cell.reviews) & (evidence.age > 1.5 * period))
 
 
 def cut(cell: Cell, evidence: Evidence, stimulus: Gaussian) -> tuple[Array, Array]:
@@ -141,7 +146,7 @@ def cut(cell: Cell, evidence: Evidence, stimulus: Gaussian) -> tuple[Array, Arra
     factor = stimulus.factor
     metric = cell.metric + 0.003 * linalg.matmul(factor.T, factor)
     misfit = linalg.matmul(evidence.curvature, evidence.curvature) / (evidence.chance + 1e-30)
-    axis = linalg.top_eigenvector(metric / linalg.diagonal(metric).sum() + 1.5 * misfit)
+    axis = linalg.top_eigenvector(metric / linalg.diagonal(metric).sum() + 5 * misfit)
     normal = linalg.solve_lower(factor.T[::-1, ::-1], axis[::-1])[::-1]
     # Small components are mostly noise, and a gate is never moved, so shrink them.
     normal *= jnp.sqrt(jnp.abs(normal) * jnp.sqrt(linalg.dot(factor, factor)))

@@ -16,7 +16,7 @@ from jaxrl_tree.tree.default.settings import Scale, Settings
 from jaxrl_tree.tree.rule import Scalar
 
 COUNT = 4
-SAME = 0.15  # experts whose responses are this close have found one solution
+SAME = 0.16  # experts whose responses are this close have found one solution
 _MAX_NOISE = 0.5
 
 
@@ -65,9 +65,9 @@ def assemble(stimulus: Gaussian, mean: Array, slope: Array, noise: Array) -> Gau
 def fresh(stimulus: Gaussian, dy: int, value: Scalar, error: Scalar) -> Experts:
     """Experts that tile the responses: in a row for one response, else in a square over the last two."""
     if dy == 1:
-        means, noise = [[-0.75], [-0.25], [0.25], [0.75]], 0.15
+        means, noise = [[-0.75], [-0.25], [0.25], [0.75]], 0.12
     else:
-        means, noise = [[0.0] * (dy - 2) + [a, b] for a in (-0.5, 0.5) for b in (-0.5, 0.5)], 0.2
+        means, noise = [[0.0] * (dy - 2) + [a, b] for a in (-0.55, 0.55) for b in (-0.55, 0.55)], 0.2
     dx, zero = len(stimulus.mean), jnp.zeros(())
 
     def start(mean: Array) -> Experts:
@@ -77,15 +77,20 @@ def fresh(stimulus: Gaussian, dy: int, value: Scalar, error: Scalar) -> Experts:
     return jax.vmap(start)(jnp.array(means))
 
 
+def hardship(dy: int) -> int:
+    """How much longer a new expert takes to find a peak. It is far harder with several responses than one."""
+    return 1 if dy == 1 else 16
+
+
 def rank(settings: Settings, scale: Scale, record: Record, u: Float[Array, " dx"]) -> Standing:
     """A softmax over optimistic values. Experts are tried before they are judged, and none is shut out."""
     values = record.value + linalg.matvec(record.slope, u)
-    # Two responses are far harder to get right at once than one.
-    probation = settings.probation * (1 if record.path.shape[-1] == 1 else 24)
-    doubt = 2.3 * scale.range / (1 + record.trials / probation) ** 2
-    # An expert whose rewards still vary has room to improve, unless it keeps turning into a copy.
-    distrust = 1 + 3 * record.retirements
-    promise = jnp.minimum(record.error / distrust, 0.65 * (values.max() - values))
+    probation = settings.probation * hardship(record.path.shape[-1])
+    doubt = 4 * scale.range / (1 + record.trials / probation) ** 2
+    # An expert whose rewards vary more than the leader's has room to improve, unless it keeps becoming a copy.
+    distrust = 1 + 7 * record.retirements
+    excess = jnp.maximum(record.error - linalg.take(record.error, jnp.argmax(values), 0), 0)
+    promise = jnp.minimum(2 * excess / distrust, 0.7 * (values.max() - values))
     hope = values + doubt + promise
     odds = jnp.exp((hope - hope.max()) * distrust / (settings.temperature * scale.range))
     shares = (1 - settings.exploration) * odds / odds.sum() + settings.exploration / COUNT
@@ -105,7 +110,6 @@ def improve(
     z: Float[Array, " dy"],
     residual: Scalar,
     weight: Scalar,
-    share: Scalar,
 ) -> Experts:
     """One step of the expert that responded with noise `z`, and beat its expectation by `residual`."""
     dx, dy, joint, record = len(u), len(z), expert.joint, expert.record
@@ -113,25 +117,24 @@ def improve(
     mean, slope, noise = joint.mean[dx:], joint.factor[dx:, :dx], joint.factor[dx:, dx:]
     spread = jnp.hypot(record.error, 0.4 * scale.surprise)
     advantage = weight * jnp.clip(residual / spread, -2.5, 2.5)
-    rate = settings.learning_rate * (1 + 1 / (1 + record.trials / (30 * size * dy)))
+    rate = settings.learning_rate * (1 + 0.7 / (1 + record.trials / (300 * size * dy)))
     path = record.path + 0.03 * (advantage * z - weight * record.path)
+    lag = 4.5 * linalg.dot(path, path) / dy  # an expert that is behind takes longer steps, and looks wider
 
     step, sd = advantage * leverage(u) * linalg.matvec(noise, z), linalg.diagonal(noise)
     reach = 1 + 2 * sd  # far enough past a bound to give it every time, and near enough to come back
-    mean = jnp.clip(mean + rate / size**0.5 * step, -reach, reach)
+    mean = jnp.clip(mean + rate * (1 + lag) / size**0.5 * step, -reach, reach)
     # Slopes on irrelevant stimuli would otherwise wander.
-    decay = 0.06 * weight * sd[:, None] * slope if dx > 1 else 0
-    slope += 0.55 * rate / (size * dy**0.25) * (linalg.outer(step, u) - decay)
-    widen = weight * (settings.entropy * scale.surprise / spread + 3.3 * linalg.dot(path, path) / dy)
+    decay = 0.015 * min(dx - 1, 8) * weight * sd[:, None] * slope
+    slope += 0.5 * rate / (size**0.75 * dy**0.5) * (linalg.outer(step, u) - decay)
+    widen = weight * (settings.entropy * scale.surprise / spread + lag)
     gradient = advantage * linalg.outer(z, z) + (widen - advantage) * jnp.eye(dy)
-    noise = _stretch(noise, 0.55 * rate / (size**0.66 * dy**0.25) * gradient, settings.min_noise)
+    noise = _stretch(noise, 0.35 * rate / (size * dy) ** 0.5 * gradient, settings.min_noise)
 
-    # An expert that is seldom asked has a stale value, so each of its rewards counts for more.
-    stale = 0.3 * settings.exploration / (COUNT * share)
-    eta = weight * jnp.maximum(jnp.maximum(0.045 / size**0.25, 1 / (record.trials + 3)), stale)
+    eta = weight * jnp.maximum(0.05, 1 / (record.trials + 3))
     record = record.replace(
         value=record.value + eta * residual,
-        slope=record.slope + eta / size**0.7 * leverage(u) * residual * u,
+        slope=record.slope + eta / size * leverage(u) * residual * u,
         error=jnp.hypot(jnp.sqrt(1 - eta) * record.error, jnp.sqrt(eta) * residual),
         trials=record.trials + weight,
         path=path,

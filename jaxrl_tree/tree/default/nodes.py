@@ -100,20 +100,24 @@ def review(
 ) -> tuple[DefaultNodes, Flag]:
     """Refit a leaf's stimulus marginal, retire a copy among its experts, and split it if it has earned that."""
     dx, dy = nodes.dx, len(z)
-    cell, frame = cells.refit(read(nodes.cells, leaf), read(nodes.windows, leaf), nodes.stimulus(leaf))
-    team = experts.retire_copy(experts.reframe(nodes.experts(leaf), frame), nodes.scale, z, where)
-    evidence = read(nodes.evidence, leaf)
-
-    period = (
-        settings.period * dy * ((dx + 1) / 2) ** 1.4 * (1 + 0.08 * nodes.branches.leaves[0].astype(float))
+    window, evidence, team = read(nodes.windows, leaf), read(nodes.evidence, leaf), nodes.experts(leaf)
+    cell, frame = cells.refit(read(nodes.cells, leaf), window, nodes.stimulus(leaf))
+    # Values must not be extrapolated far past the stimuli that they were learned on.
+    team = team.replace(
+        record=team.record.replace(slope=team.record.slope * 4 / jnp.maximum(window.reach, 4))
     )
-    if dy > 1:  # the root's experts serve their probation once, for all their heirs
-        period *= jnp.where(leaf == 0, 8, 1)
+    team = experts.retire_copy(experts.reframe(team, frame), nodes.scale, z, where)
+
+    leaves = nodes.branches.leaves[0].astype(float)
+    period = settings.period * dy * (dx + 1) / 2 * (1 + leaves / 8)
+    period *= jnp.where(
+        leaf == 0, experts.hardship(dy), 1
+    )  # experts serve their probation before they have heirs
     # Cells cut from a table of a few hundred rows would memorise it. A handful of stimuli is meant to be.
     few = sketch.count(nodes.distinct) < 128
     needed = jnp.where(few, 2, jnp.maximum(2, settings.support * dx * (dx - 2)))
     ready = (evidence.age >= period) & (sketch.count(evidence.distinct) >= needed)
-    grow = where & ready & cells.misfits(cell, evidence, period) & nodes.branches.has_room(leaf)
+    grow = where & ready & cells.misfits(cell, evidence, period, leaves) & nodes.branches.has_room(leaf)
 
     nodes = nodes.with_experts(team, leaf, where=where).replace(
         windows=write(nodes.windows, Window.blank(dx), leaf, where=where),
@@ -150,12 +154,12 @@ def note_shortfall(
     """
     scale = nodes.scale
     change = weight / 4 * (jnp.clip(-residual / scale.range, -1.5, 1.5) - read(nodes.shortfall, leaf))
-    noise = 2.3 * (scale.surprise / scale.range + 0.4)
+    noise = 1.7 * scale.surprise / scale.range + 0.75
 
     def visit(node: Index, active: Flag, carry: tuple[Array, Index]) -> tuple[Array, Index]:
         shortfall, worst = carry
         total, leaves = read(shortfall, node) + change, read(nodes.branches.leaves, node).astype(float)
-        failed = active & (total > 0.18 * leaves + noise * jnp.sqrt(leaves))
+        failed = active & (total > leaves / 8 + noise * jnp.sqrt(leaves))
         return write(shortfall, total, node, where=active), jnp.where(failed, node, worst)
 
     shortfall, failed = nodes.branches.climb(leaf, visit, (nodes.shortfall, jnp.int32(-1)), where)

@@ -17,8 +17,10 @@ from jaxrl_tree.tree.default.nodes import DefaultNodes
 from jaxrl_tree.tree.default.settings import Scale, Settings
 from jaxrl_tree.tree.rule import Candidates, Choice, Events, Response, Rule, Scalar, Stimulus
 
-_GLITCH = 3  # past this many outliers in a row, the rewards are presumed faulty and ignored
-_NEW_SCALE = 128  # until there are this many, which means that their scale has changed
+# After a streak of outliers, a scale that has not settled is doubled. A settled one ignores them as a glitch,
+# unless they go on for so long that the rewards must have new units.
+_STREAK = 3
+_NEW_SCALE = 128
 
 
 class DefaultRule(Settings, Rule[DefaultNodes]):
@@ -65,21 +67,18 @@ class DefaultRule(Settings, Rule[DefaultNodes]):
         weight: Scalar,
         where: Flag,
     ) -> tuple[DefaultNodes, Events]:
-        leaf, slot, scale = choice.node, choice.slot, nodes.scale
+        leaf, slot = choice.node, choice.slot
         u, standing = self._survey(nodes, leaf, x)
         expert, expected = nodes.experts(leaf, slot), read(standing.values, slot)
-        limit = self.outlier * scale.range
-        residual = jnp.clip(reward - expected, -limit, limit)
-        outliers = jnp.where(
-            where, jnp.where(jnp.abs(residual) < limit, 0, nodes.outliers + 1), nodes.outliers
-        )
-        where &= outliers <= _GLITCH
+        off_scale = jnp.abs(reward - expected) > self.outlier * nodes.scale.range
+        outliers = jnp.where(where, jnp.where(off_scale, nodes.outliers + 1, 0), nodes.outliers)
+        where &= (outliers <= _STREAK) | ~nodes.scale.settled
+        scale = select(where & (outliers > _STREAK), nodes.scale.doubled(), nodes.scale)
+        residual = jnp.clip(reward - expected, -self.outlier * scale.range, self.outlier * scale.range)
 
-        better = experts.improve(
-            self, scale, expert, u, choice.noise, residual, weight, read(standing.shares, slot)
-        )
+        better = experts.improve(self, scale, expert, u, choice.noise, residual, weight)
         # A residual that is small beside the range of rewards is no reason to grow.
-        misfit = jnp.clip(residual / jnp.hypot(expert.record.error, scale.range / 30), -2.5, 2.5)
+        misfit = jnp.clip(residual / jnp.hypot(expert.record.error, scale.range / 100), -2.5, 2.5)
         fingerprint = sketch.of(x)
         evidence = read(nodes.evidence, leaf).add(
             u, weight * experts.leverage(u) * misfit, weight, fingerprint

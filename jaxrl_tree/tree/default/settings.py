@@ -1,13 +1,14 @@
 """The default rule's settings, and the two reward scales in which they are measured."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.tree.rule import Scalar
 
-_WINDOW = 256
-_SMALLEST = 1e-15
+_WINDOW = 300
+_FIRST = 32.0
+_SMALLEST, _LARGEST = 1e-15, 1e30
 
 
 class Settings(Struct):
@@ -40,13 +41,21 @@ class Scale(Struct):
     @classmethod
     def unit(cls) -> "Scale":
         """For rewards that were just standardised."""
-        return cls(jnp.full((), 0.8, float), jnp.full((), 1.1, float), jnp.full((), 32.0, float))
+        return cls(jnp.full((), 0.8, float), jnp.full((), 0.4, float), jnp.full((), _FIRST, float))
+
+    @property
+    def settled(self) -> Bool[Array, ""]:
+        """Whether a whole window of rewards has been on this scale."""
+        return self.count >= _WINDOW
+
+    def doubled(self) -> "Scale":
+        """For first rewards that came from far down the flank of a peak."""
+        surprise, width = (jnp.minimum(2 * x, _LARGEST) for x in (self.surprise, self.range))
+        return Scale(surprise, width, jnp.full_like(self.count, _FIRST))
 
     def observe(self, residual: Scalar, values: Float[Array, " experts"], weight: Scalar) -> "Scale":
         """After one more reward, in a cell whose experts expected `values`."""
         count = jnp.minimum(self.count + weight, _WINDOW)
         surprise = self.surprise + weight / count * (jnp.abs(residual) - self.surprise)
-        width = self.range + weight / count * (
-            1.4 * surprise + 0.62 * (values.max() - values.min()) - self.range
-        )
+        width = self.range + weight / count * ((surprise + values.max() - values.min()) / 2 - self.range)
         return Scale(jnp.maximum(surprise, _SMALLEST), jnp.maximum(width, _SMALLEST), count)

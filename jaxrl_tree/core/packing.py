@@ -1,0 +1,51 @@
+"""A pytree in a few buffers, as a jitted call from Python costs over a microsecond for each."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_tree.core import fusion
+
+_SMALL = 16_384  # larger leaves stay apart, so that they can be updated in place
+
+
+class Layout:
+    """Where each leaf of a pytree lies: small ones end to end in one buffer per dtype, large ones alone."""
+
+    def __init__(self, like: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(like)
+        self._shapes = tuple(leaf.shape for leaf in leaves)
+        groups: dict[Any, list[int]] = {}
+        for i, leaf in enumerate(leaves):
+            groups.setdefault(leaf.dtype if leaf.size <= _SMALL else i, []).append(i)
+        self._groups = tuple(map(tuple, groups.values()))
+        self._hash = hash((self._structure, self._shapes, self._groups))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, Layout) and vars(self) == vars(other))
+
+    def pack(self, tree: Any) -> list[jax.Array]:
+        """The buffers that hold `tree`."""
+        leaves = jax.tree.leaves(tree)
+        return [
+            jnp.concatenate(fusion.materialise([leaves[i].ravel() for i in group]))
+            if group[1:]
+            else leaves[group[0]]
+            for group in self._groups
+        ]
+
+    def unpack(self, buffers: list[jax.Array]) -> Any:
+        """The pytree again."""
+        leaves = {}
+        for buffer, group in zip(buffers, self._groups, strict=True):
+            start = 0
+            for i in group:
+                stop = start + math.prod(self._shapes[i])
+                leaves[i] = buffer[start:stop].reshape(self._shapes[i]) if group[1:] else buffer
+                start = stop
+        return self._structure.unflatten(leaves[i] for i in range(len(leaves)))

@@ -1,0 +1,69 @@
+"""What a tree would have earned, from the log of another policy."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import stats
+
+from jaxrl_tree import tree
+from jaxrl_tree.core import checks
+from jaxrl_tree.stats.intervals import Estimate
+
+
+class OffPolicyValue(NamedTuple):
+    """Two estimates of the mean reward, and how far to trust them.
+
+    Attributes:
+        importance_weighted: mean(w r), with w the ratio of the tree's density to the log's. It is unbiased.
+        self_normalised: sum(w r) / sum(w), which is usually far more precise.
+        effective_size: sum(w)^2 / sum(w^2). Below about 100, the intervals are too narrow.
+        support: mean(w), the share of the tree's responses that the log could have drawn.
+    """
+
+    importance_weighted: Estimate
+    self_normalised: Estimate
+    effective_size: float
+    support: float
+
+
+def off_policy_value(
+    config: tree.Config, state: tree.State, log: tree.Log, *, confidence: float = 0.95
+) -> OffPolicyValue:
+    """The value of `tree.act`, exploration included. The tree must not have learned from this log.
+
+    Weights are taken on the draws before clipping, so responses on a bound need no special care. If the tree
+    clearly responds where the log never did, the intervals allow for any logged reward there.
+    """
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
+    rows = checks.integer("the length of log", len(log.reward), 2)
+    for name, values in vars(log).items():
+        if len(bad := np.argwhere(~np.isfinite(values))):
+            raise ValueError(f"log.{name} must be finite, but row {bad[0, 0]} is not")
+    now = jax.vmap(tree.log_prob, (None, None, 0, 0))(config, state, log.stimulus, log.response)
+    weights, rewards = (
+        np.exp(np.asarray(now, float) - np.asarray(log.log_prob, float)),
+        np.asarray(log.reward, float),
+    )
+    if not (weights**2).any():
+        raise ValueError(
+            "the tree would have given none of the log's responses, so the log says nothing about it"
+        )
+
+    support, quantile = weights.mean(), stats.t.ppf((1 + confidence) / 2, rows - 1)
+    missing = 1 - support if support + 4 * stats.sem(weights) < 1 else 0.0
+
+    def estimate(value: float, terms: np.ndarray, replaced: float) -> Estimate:
+        margin = quantile * stats.sem(terms)
+        low, high = (value + missing * (reward - replaced) for reward in (rewards.min(), rewards.max()))
+        return Estimate(float(value), float(min(low, value) - margin), float(max(high, value) + margin))
+
+    plain = (weights * rewards).mean()
+    normalised = plain / support
+    return OffPolicyValue(
+        estimate(plain, weights * rewards, 0.0),
+        estimate(normalised, weights * (rewards - normalised) / support, normalised),  # the delta method
+        float(weights.sum() ** 2 / (weights**2).sum()),
+        float(support),
+    )
