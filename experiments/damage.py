@@ -1,7 +1,6 @@
 """A controller that survives damage: a cart-pole whose motor may reverse, and a craft that loses thrust."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -75,13 +74,14 @@ def script(plant: control.Plant, key: PRNGKeyArray, contexts: PyTree) -> dict[st
 def run_study(study: Study, flags: Flags, report: Report) -> None:
     config, episodes, plant = control.Config.create(), 256, study.make(1.0, 0.0)
     if flags.tiny:
-        small = dhp.Config.create(num_steps=300, hidden=()), context.Config.create(num_steps=5, leaves=0)
+        small = dhp.Config.create(num_steps=1000, hidden=(8,)), context.Config.create(num_steps=5, leaves=0)
         config, episodes = control.Config.create(policy=small[0], discerner=small[1]), 4
+    settings = control.with_networks(config.policy, plant)
     blinkered = dataclasses.replace(plant.problem, observe=lambda pair: pair[0])
 
     @jax.jit
-    def learn(key: PRNGKeyArray, noise: Array) -> control.Controller:
-        return control.train(config, key, study.make(noise, 0.0))[0]
+    def attach(key: PRNGKeyArray, learner: dhp.State, noise: Array) -> control.Controller:
+        return control.attach_discerner(config, key, study.make(noise, 0.0), learner)[0]
 
     @jax.jit
     def learn_blind(key: PRNGKeyArray) -> dhp.State:
@@ -109,16 +109,15 @@ def run_study(study: Study, flags: Flags, report: Report) -> None:
 
     scores: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for seed, key in enumerate(flags.keys()):
-        keys = jax.random.split(jax.random.fold_in(key, 1), episodes)
+        keys = jax.random.split(jax.random.fold_in(key, 97), episodes)
         contexts = jax.vmap(study.contexts)(jax.vmap(jax.random.fold_in, (0, None))(keys, 98))
         regulators = lqr.regulators(plant, jax.tree.map(jnp.ravel, contexts), 0.99)
         exam = keys, contexts, jax.tree.map(lambda x: x.reshape(episodes, 2, *x.shape[1:]), regulators)
-        blind, trained = (
-            None if flags.tiny else learn_blind(key),
-            functools.cache(functools.partial(learn, key)),
-        )
+        # The two halves of `control.train`, so that one policy serves every level of noise.
+        learner, _ = dhp.train(settings, jax.random.fold_in(key, 0), plant.problem)
+        blind = None if flags.tiny else learn_blind(key)
         for condition, (noise, friction) in study.conditions.items():
-            runs = jax.device_get(play(trained(noise), blind, exam, noise, friction))
+            runs = jax.device_get(play(attach(key, learner, noise), blind, exam, noise, friction))
             alive = {
                 name: (np.abs(run.state[..., :3]) < study.limits).all((1, 2)) for name, run in runs.items()
             }

@@ -56,27 +56,27 @@ def level(logs: PyTree, x: PyTree) -> Array:
 def forecasts(
     config: context.Config, keys: PRNGKeyArray, model: Callable, guess: PyTree, known: dict, new: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One-step-ahead forecasts of a new unit: each seed's discerner's, and the pooled fit's."""
-    population = context.from_recordings(model, guess, known)
+    """One-step-ahead forecasts of a new unit: by seed, trained and untrained; and the pooled fit's."""
+    population, predict = context.from_recordings(model, guess, known), jax.vmap(model)
+
+    def forecast(state: context.State) -> Array:
+        return predict(context.track(state.discerner, context.prior(state.discerner), *new)[1], new[0])
+
     rows = []
     for key in keys:
-        discerner = context.train(config, key, population.family)[0].discerner
-        _, guesses = context.track(discerner, context.prior(discerner), *new)
-        rows.append(jax.vmap(model)(guesses, new[0]))
-    return np.stack(rows), np.asarray(jax.vmap(model, (None, 0))(population.pooled, new[0]))
+        untrained = context.init(config, key, population.family)
+        trained, _ = context.run(config, untrained, key, population.family, config.num_steps)
+        rows.append([forecast(trained), forecast(untrained)])
+    return np.array(rows), np.asarray(jax.vmap(model, (None, 0))(population.pooled, new[0]))
 
 
 def row(name: str, ours: np.ndarray, pooled: np.ndarray, truth: np.ndarray, **more: float) -> dict[str, Any]:
     def rmse(forecast: np.ndarray) -> Any:
         return np.sqrt(np.mean((forecast - truth) ** 2, -1))
 
-    return {
-        "data": name,
-        "discerner": interval(rmse(ours)),
-        "worst seed": rmse(ours).max(),
-        "pooled fit": rmse(pooled),
-        **more,
-    }
+    trained, untrained = rmse(ours).T
+    scores = {"discerner": interval(trained), "worst seed": trained.max(), "untrained": interval(untrained)}
+    return {"data": name, **scores, "pooled fit": rmse(pooled), **more}
 
 
 def tanks(config: context.Config, keys: PRNGKeyArray, path: Path) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def main(flags: RecordingFlags, report: Report) -> None:
         for ax, out, (forecast, fixed) in zip(axes, held_out, folds, strict=False):
             time, truth = units[out][0][inputs[0]], units[out][1]
             ax.plot(time, truth, "k.", label="measured")
-            ax.plot(time, forecast[0], label="discerner")
+            ax.plot(time, forecast[0, 0], label="discerner")
             ax.plot(time, fixed, "--", label="pooled fit")
             ax.set(title=f"{name}, subject {out}", xlabel=inputs[0], ylabel=output)
         axes[0].legend(frameon=False, fontsize="small")

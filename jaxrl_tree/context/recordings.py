@@ -18,6 +18,8 @@ from jaxrl_tree.core import checks
 
 Model = Callable[[PyTree, PyTree], Any]
 
+_DWELL = 10_000  # a unit is taken to stay itself; a change is still noticed, on somewhat more evidence
+
 
 @dataclasses.dataclass(frozen=True)
 class Population:
@@ -103,7 +105,7 @@ def from_recordings(
         function,
         Partial(_draw, nested(mean), jnp.asarray(root)),
         noise=noise,
-        dwell=max(100, 10 * lengths.mean()) if dwell is None else dwell,
+        dwell=max(_DWELL, int(lengths.sum())) if dwell is None else dwell,
         sample=Partial(_replay, function, *rows, jnp.asarray(noise)),
     )
     fitted = {name: nested(fit) for name, fit in fits.items()}

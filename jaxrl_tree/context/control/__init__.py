@@ -9,7 +9,15 @@ from jaxrl_tree.context.control.closed_loop import (
     simulate,
     start,
 )
-from jaxrl_tree.context.control.controller import Config, Controller, History, policy, train
+from jaxrl_tree.context.control.controller import (
+    Config,
+    Controller,
+    History,
+    attach_discerner,
+    policy,
+    train,
+    with_networks,
+)
 from jaxrl_tree.context.control.plant import Plant
 
 __all__ = [
@@ -20,10 +28,12 @@ __all__ = [
     "Plant",
     "Trajectory",
     "act",
+    "attach_discerner",
     "observe",
     "policy",
     "rollout",
     "simulate",
     "start",
     "train",
+    "with_networks",
 ]

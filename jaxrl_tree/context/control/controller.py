@@ -114,12 +114,19 @@ def train(
         ValueError: if the plant's Jacobians are zero.
         dhp.Diverged: if either run diverges. Under `jit` or `vmap` the controller answers NaN instead.
     """
-    policy_key, family_key, discerner_key = jax.random.split(key, 3)
     settings = with_networks(config.policy, plant)
-    learner, policy_history = dhp.train(settings, policy_key, plant.problem, progress=progress)
-    family, slack = observer.family(plant, family_key, learner.units.action, config.mismatch)
-    state, discerner_history = training.train(config.discerner, discerner_key, family, progress=progress)
-    return Controller(settings, learner, state.discerner, slack), History(policy_history, discerner_history)
+    learner, history = dhp.train(settings, jax.random.fold_in(key, 0), plant.problem, progress=progress)
+    controller, discerner_history = attach_discerner(config, key, plant, learner, progress=progress)
+    return controller, History(history, discerner_history)
+
+
+def attach_discerner(
+    config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State, *, progress: bool = False
+) -> tuple[Controller, training.Progress]:
+    """The second half of `train`. Pass it `controller.policy` when only the sensors have changed."""
+    family, slack = observer.family(plant, jax.random.fold_in(key, 1), learner.units.action, config.mismatch)
+    state, history = training.train(config.discerner, jax.random.fold_in(key, 2), family, progress=progress)
+    return Controller(with_networks(config.policy, plant), learner, state.discerner, slack), history
 
 
 def policy(controller: Controller, plant: Plant, state: PyTree, context: PyTree) -> Action:
