@@ -19,10 +19,10 @@ from jaxrl_tree.tasks.bandits import Bandit
 
 Measures = dict[str, Any]
 Learner = Callable[..., Measures]  # (bandit, key, num_steps, **settings)
-RULES = {"default": tree.Config.create, "paper": tree.Config.paper}
+RULES: dict[str, Callable[..., tree.Config]] = {"default": tree.Config.create, "paper": tree.Config.paper}
 
 
-def rewards(scores: Array) -> Measures:
+def rewards(scores: Array | np.ndarray) -> Measures:
     """The mean score over a whole run, and over its last tenth."""
     return {"whole": scores.mean(), "final": scores[-max(1, len(scores) // 10) :].mean()}
 
@@ -91,7 +91,7 @@ def player(learner: Learner, names: Sequence[str], num_steps: int) -> Callable[.
     groups = defaultdict(list)
     for name in names:
         bandit = bandits.make(name, jax.random.key(0))
-        groups[bandit.stimulus_dim, len(bandit.low), str(jax.eval_shape(bandit.exam, 0))].append(name)
+        groups[bandit.stimulus_dim, len(bandit.low), jax.eval_shape(bandit.exam, 0)[1][0].shape].append(name)
 
     @functools.partial(jax.jit, static_argnums=0)
     def once(group: tuple[str, ...], index: Array, key: PRNGKeyArray, settings: dict[str, Any]) -> Measures:

@@ -148,7 +148,7 @@ class Agent:
             raise ValueError(
                 f"{path} holds a {about.get('kind')}, not an Agent: open it with jaxrl_tree.load"
             )
-        make = {"create": tree.Config.create, "paper": tree.Config.paper}[about["rule"]]
+        make = tree.Config.paper if about["rule"] == "paper" else tree.Config.create
         like = make(low=arrays["config.low"], high=arrays["config.high"], **about["sizes"])
         config = store.restore(arrays, like, "config")
         state = store.restore(arrays, jax.eval_shape(tree.init, config))

@@ -18,7 +18,7 @@ from jaxrl_tree.tasks.bandits import Bandit
 Scores = Float[Array, " steps"]
 
 
-def _cases(bandit: Bandit, key: PRNGKeyArray, steps: Array) -> tuple[Array, PyTree]:
+def _cases(bandit: Bandit, key: PRNGKeyArray, steps: Array) -> tuple[Any, PyTree]:
     return jax.vmap(bandit.task.draw)(jax.random.split(key, len(steps)), steps)
 
 

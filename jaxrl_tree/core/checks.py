@@ -51,17 +51,23 @@ def setting(
 
 
 def bounds(low: Any, high: Any, size: int | None = None) -> tuple[Array, Array]:
-    """Finite vectors with low < high, at the precision in use."""
+    """Finite vectors with low < high, at the precision in use. They are rounded inward, never outward."""
     with jax.ensure_compile_time_eval():  # constants stay checkable inside a user's `jit`
-        low = array("low", low, (size,))
-        high = array("high", high, low.shape)
-    if not is_traced((low, high)):
-        for name, value in ("low", low), ("high", high):
+        lower = array("low", low, (size,))
+        upper = array("high", high, lower.shape)
+        if is_traced((lower, upper)):
+            return lower, upper
+        for name, value in ("low", lower), ("high", upper):
             if not np.isfinite(value).all():
                 raise ValueError(f"{name} must be finite, got {value}")
-        if (np.asarray(low) >= np.asarray(high)).any():
-            raise ValueError(f"low must be below high in every dimension, got low={low} and high={high}")
-    return low, high
+        a, b = np.asarray(lower), np.asarray(upper)
+        a, b = (
+            np.where(a < np.asarray(low, float), np.nextafter(a, b), a),
+            np.where(b > np.asarray(high, float), np.nextafter(b, a), b),
+        )
+        if (a >= b).any():
+            raise ValueError(f"low must be below high in every dimension, got low={lower} and high={upper}")
+        return jnp.asarray(a), jnp.asarray(b)
 
 
 def optional(module: str, extra: str) -> ModuleType:

@@ -47,6 +47,8 @@ def matvec(a: Matrix, x: Vector) -> Vector:
     """A x."""
     if a.ndim == 2 and x.ndim == 1 and (len(x) > 32 or a.size >= fusion.LARGE):
         return jnp.matmul(a, x, precision="highest")
+    if a.size >= fusion.LARGE:
+        return matmul(a, x[..., None])[..., 0]
     return dot(a, x[..., None, :])
 
 

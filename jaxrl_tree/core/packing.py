@@ -15,7 +15,8 @@ class Layout:
     """Where each leaf of a pytree lies: small ones end to end in one buffer per dtype, large ones alone."""
 
     def __init__(self, like: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(like)
+        leaves = jax.tree.leaves(like)
+        self._structure: Any = jax.tree.structure(like)
         self._shapes = tuple(leaf.shape for leaf in leaves)
         groups: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):

@@ -93,6 +93,8 @@ def read_csv(path: str | os.PathLike[str], target: str) -> Table:
     except ValueError as error:
         raise ValueError(f"{path} is not a UTF-8, comma-separated table: {error}") from None
     cells = cells.dropna(axis=1, how="all")
+    if cells.empty:
+        raise ValueError(f"{path} is empty")
     names, rows = [name.strip() for name in cells.iloc[0].fillna("")], cells.iloc[1:]
     if names.count(target) != 1:
         raise ValueError(f"{path} must have one column {target!r}; split at commas, its columns are {names}")

@@ -43,9 +43,9 @@ class Performance(Struct):
 
 
 def student_cdf(t: Array, freedom: Array) -> Array:
-    """Student's distribution, by the normal approximation 26.7.8 of Abramowitz and Stegun."""
-    t, freedom = jnp.clip(t, -1e3, 1e3), jnp.maximum(freedom, 1)
-    return special.ndtr(t * (1 - 1 / (4 * freedom)) / jnp.sqrt(1 + t**2 / (2 * freedom)))
+    """Student's distribution, through a normalising transform: within 0.004 from 4 degrees of freedom."""
+    t, freedom = jnp.clip(t, -1e6, 1e6), jnp.maximum(freedom, 1)
+    return special.ndtr(jnp.sign(t) * jnp.sqrt((freedom - 0.5) * jnp.log1p(t**2 / freedom)))
 
 
 def superior(a: Performance, b: Performance, margin: Array | float) -> Array:

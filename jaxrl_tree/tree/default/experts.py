@@ -98,8 +98,8 @@ def rank(settings: Settings, scale: Scale, record: Record, u: Float[Array, " dx"
 
 
 def leverage(u: Float[Array, " dx"]) -> Scalar:
-    """Below 1 for a stimulus so far out that it would swing the slopes."""
-    return jnp.minimum(1, 4 * (len(u) + 1) / (1 + linalg.dot(u, u)))
+    """Below 1 for a stimulus so far out that it would swing the slopes, as one moving into new ground does."""
+    return jnp.minimum(1, 1.3 * (len(u) + 1) / (1 + linalg.dot(u, u)))
 
 
 def improve(

@@ -1,0 +1,160 @@
+"""Figures of one tree. Each draws on the axis it is given; `dims` picks a stimulus and a response dimension."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from jaxrl_tree import tree
+from jaxrl_tree.core import checks
+from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.tree import learner, units
+
+if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
+    from matplotlib.axes import Axes
+
+Span = tuple[float, float]
+
+_GRID = 240
+_RADIUS = 3**0.5  # in standard deviations: the ellipse of a uniform cell then just spans it
+
+
+def ellipses(
+    ax: "Axes",
+    config: tree.Config,
+    state: tree.State,
+    *,
+    depth: int | None = None,
+    dims: tuple[int, int] = (0, 0),
+    color: str = "C3",
+) -> None:
+    """The Gaussians of the leaves, or of the tree cut at `depth`. Those that seldom respond are fainter."""
+    weights, means, covariances = _projection(config, state, depth, dims)
+    angles = np.linspace(0, 2 * np.pi, 80)
+    circle = _RADIUS * np.stack([np.cos(angles), np.sin(angles)])
+    for share, mean, covariance in zip(weights[1], means, covariances, strict=True):
+        if share >= 0.05:
+            spreads, axes = np.linalg.eigh(covariance)
+            x, y = mean[:, None] + axes * np.sqrt(np.maximum(spreads, 0)) @ circle
+            ax.plot(
+                *_in_user_units(config, state, dims, x, y), color=color, lw=1, alpha=min(1, 0.2 + 3 * share)
+            )
+    ax.set(xlabel="stimulus", ylabel="response")
+
+
+def behaviour(
+    ax: "Axes",
+    config: tree.Config,
+    state: tree.State,
+    *,
+    depth: int | None = None,
+    dims: tuple[int, int] = (0, 0),
+) -> None:
+    """The joint density p(x, y), white where it is high, as in the paper's figures 1 and 2."""
+    weights, means, covariances = _projection(config, state, depth, dims)
+    x, y = np.linspace(*_seen(config, state, dims), _GRID), np.linspace(-1, 1, _GRID)
+    pixel = np.diag([x[1] - x[0], y[1] - y[0]]) ** 2 / 2  # so that a thin ridge does not fall between pixels
+    grid = np.stack(np.meshgrid(x, y), -1)
+    parts = zip(weights[0], means, covariances, strict=True)
+    density = sum(
+        w * stats.multivariate_normal(mean, covariance + pixel).pdf(grid) for w, mean, covariance in parts
+    )
+    ax.pcolormesh(*_in_user_units(config, state, dims, x, y), density**0.5, cmap="gray", rasterized=True)
+    ax.set(xlabel="stimulus", ylabel="response")
+
+
+def policy(ax: "Axes", config: tree.Config, state: tree.State, *, dims: tuple[int, int] = (0, 0)) -> None:
+    """The density of the response over the stimulus, p(y | x). Other stimuli are held at their centres."""
+    x, y = np.linspace(*_seen(config, state, dims), _GRID), np.linspace(-1, 1, _GRID)
+    x, y = _in_user_units(config, state, dims, x, y)
+    stimuli = np.tile(state.stimuli.centre, (_GRID, 1))
+    stimuli[:, dims[0]] = x
+    mixtures = jax.vmap(tree.mixture, (None, None, 0))(config, state, stimuli)
+    spreads = np.sqrt(mixtures.covariances[..., dims[1], dims[1]] + (y[1] - y[0]) ** 2 / 2)
+    density = (
+        stats.norm.pdf(y[:, None, None], mixtures.means[..., dims[1]], spreads) * np.asarray(mixtures.weights)
+    ).sum(-1)
+    ax.pcolormesh(x, y, density**0.5, cmap="Blues", rasterized=True)
+    ax.set(xlabel="stimulus", ylabel="response")
+
+
+def structure(ax: "Axes", config: tree.Config, state: tree.State) -> None:
+    """The nodes and branches. A leaf's area shows its share of the mass."""
+    learner.check_state(config, state)
+    child, masses = np.asarray(state.nodes.branches.child), np.asarray(config.rule.masses(state.nodes)).sum(1)
+    leaves: list[tuple[int, int, float]] = []
+
+    def draw(node: int, level: int) -> float:
+        if not child[node]:
+            leaves.append((len(leaves), level, masses[node]))
+            return len(leaves) - 1
+        left, right = (draw(child[node] + side, level + 1) for side in (0, 1))
+        ax.plot([left, (left + right) / 2, right], [level + 1, level, level + 1], color="0.5", lw=0.8)
+        return (left + right) / 2
+
+    draw(0, 0)
+    places, levels, shares = np.transpose(leaves)
+    ax.scatter(places, levels, 600 * shares, color="C2", zorder=3)
+    ax.set(xticks=[], ylabel="level", ylim=(levels.max() + 0.5, -0.5))
+    ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+
+
+def growth(
+    ax: "Axes", config: tree.Config, states: Sequence[tree.State], *, dims: tuple[int, int] = (0, 0)
+) -> "FuncAnimation":
+    """An animation of `ellipses` over snapshots of one run. Keep it with `.save("growth.gif")`."""
+    checks.integer("the length of states", len(states))
+    x, y = _in_user_units(
+        config, states[-1], dims, np.array(_seen(config, states[-1], dims)), np.array([-1, 1])
+    )
+
+    def frame(state: tree.State) -> list:
+        ax.clear()
+        ellipses(ax, config, state, dims=dims)
+        ax.set(xlim=x, ylim=y, title=f"{state.leaves} leaves after {state.step} steps")
+        return []
+
+    animation = checks.optional("matplotlib.animation", "plot")
+    return animation.FuncAnimation(ax.get_figure(), frame, list(states), interval=250)
+
+
+def _projection(
+    config: tree.Config, state: tree.State, depth: int | None, dims: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each Gaussian in use: its share of the tree and of its node, and its moments on two standard axes."""
+    learner.check_state(config, state)
+    axes = [
+        checks.integer("dims[0]", dims[0], 0, config.stimulus_dim - 1),
+        checks.integer("dims[1]", dims[1], 0, config.response_dim - 1) + config.stimulus_dim,
+    ]
+    masses, joint = jax.device_get(_components(config, state, depth))
+    used, rows = masses > 0, joint.factor[:, :, axes].astype(float)
+    shares = masses / np.maximum(masses.sum(1, keepdims=True), 1e-30)
+    return np.stack([masses[used], shares[used]]), joint.mean[:, :, axes][used], (rows @ rows.mT)[used]
+
+
+@jax.jit(static_argnames="depth")
+def _components(config: tree.Config, state: tree.State, depth: int | None) -> tuple[jax.Array, Gaussian]:
+    nodes = learner.nodes_at(config, state, depth)
+    return config.rule.masses(nodes), nodes.joint
+
+
+def _seen(config: tree.Config, state: tree.State, dims: tuple[int, int]) -> Span:
+    """The range of standard stimuli that the leaves cover."""
+    _, means, covariances = _projection(config, state, None, dims)
+    if not state.stimuli.spread[dims[0]]:
+        raise ValueError(f"stimulus {dims[0]} has not varied yet, so there is nothing to draw along it")
+    reach = _RADIUS * np.sqrt(covariances[:, 0, 0])
+    return (means[:, 0] - reach).min(), (means[:, 0] + reach).max()
+
+
+def _in_user_units(
+    config: tree.Config, state: tree.State, dims: tuple[int, int], x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    stimuli = units.user_stimulus(state.stimuli, jnp.tile(x[:, None], config.stimulus_dim))
+    responses = units.user_response(config, jnp.tile(y[:, None], config.response_dim))
+    return np.asarray(stimuli)[:, dims[0]], np.asarray(responses)[:, dims[1]]

@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_tree.core import fusion, loop
+from jaxrl_tree.core.loop import Record
+from jaxrl_tree.core.pytree import Struct
+
+
+class Row(Struct):
+    count: jax.Array
+    tenth: jax.Array
+
+
+def count(state):
+    return state + 1, Row(state + 1, jnp.array(0.1))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_recording_keeps_last_steps_or_block_means(fuse):
+    state, last = loop.scan(count, jnp.array(0), 1003, Record(500, fields=["count"]), fuse=fuse)
+    assert state == 1003
+    assert last.count.tolist() == [500, 1000, 1003]
+    assert last.tenth is None
+    _, means = loop.scan(count, jnp.array(0), 1003, Record(500, mean=True), fuse=fuse)
+    assert means.count.tolist() == [250.5, 750.5, 1002]
+
+
+def test_a_long_block_mean_does_not_drift():
+    _, means = loop.scan(count, jnp.array(0), 10**7, Record(10**7, mean=True), fuse=True)
+    assert means.tenth[0] == pytest.approx(0.1, rel=1e-6)
+
+
+def test_bad_records_are_named():
+    with pytest.raises(ValueError, match="every"):
+        Record(0)
+    with pytest.raises(ValueError, match=r"fields has \['cuont'\]"):
+        loop.scan(count, jnp.array(0), 3, Record(fields=["cuont"]))
+
+
+def test_a_kernel_survives_unused_and_constant_operands():
+    def kernel(x, unused, constant):
+        return fusion.one_kernel(
+            lambda x, _, c: jax.lax.fori_loop(0, 5, lambda i, x: x * c, x), x, unused, constant
+        )
+
+    twice = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda i, x: kernel(x, jnp.ones(3), jnp.array(2.0)), x))
+    assert twice(1.0) == 1024
+
+
+@pytest.mark.parametrize(
+    "work", [jnp.sort, lambda x: jnp.tile(x, (2000, 1)).sum(0), lambda x: jnp.linalg.solve(jnp.diag(x), x)]
+)
+def test_what_the_kernel_emitter_lacks_still_runs(work):
+    x = jnp.array([3.0, 1.0, 2.0])
+    assert fusion.obstacles(jax.make_jaxpr(work)(x).jaxpr)
+    np.testing.assert_allclose(jax.jit(lambda x: fusion.one_kernel(work, x))(x), work(x))

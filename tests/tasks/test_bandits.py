@@ -1,0 +1,35 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_tree.baselines import policies
+from jaxrl_tree.tasks import bandits
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("name", bandits.NAMES)
+def test_every_task_has_the_shapes_that_it_declares(name):
+    def step(key):
+        bandit = bandits.make(name, key)
+        stimulus, hidden = bandit.task.draw(key, jnp.int32(0))
+        assert stimulus.shape == bandit.exam(0)[0].shape == (bandit.stimulus_dim,)
+        return bandit.task.reward(key, hidden, jnp.array(bandit.low)), bandit.score(
+            hidden, jnp.array(bandit.low)
+        )
+
+    assert [x.shape for x in jax.eval_shape(step, KEY)] == [(), ()]
+
+
+def test_baselines_score_what_they_should():
+    step = bandits.make("step", KEY)
+    play = jax.jit(lambda policy: policy(step, KEY, 8000), static_argnums=0)
+    assert play(policies.uniform).mean() == pytest.approx(0.1 * np.sqrt(2 * np.pi) / 3, abs=0.01)
+    assert play(policies.best_constant).mean() == pytest.approx(0.5, abs=0.02)
+    assert play(policies.NeuralPolicy().play)[-800:].mean() > 0.6
+
+
+def test_an_unknown_task_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"one of sine, two, .* got 'sin'"):
+        bandits.make("sin", KEY)

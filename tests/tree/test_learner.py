@@ -1,0 +1,123 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxrl_tree import tree
+from jaxrl_tree.tree import paper
+
+KEY = jax.random.key(0)
+RULES = pytest.mark.parametrize("rule", ["create", "paper"])
+
+
+@RULES
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"low": [1.0]}, "low must be below high"),
+        ({"low": [np.nan]}, "low must be finite"),
+        ({"high": [np.inf]}, "high must be finite"),
+        ({"high": [1.0, 2.0]}, r"high has shape \(2,\), expected \(1,\)"),
+        ({"low": 0.0}, "low has shape"),
+        ({"low": [], "high": []}, "the length of low and high"),
+        ({"stimulus_dim": 0}, "stimulus_dim"),
+        ({"stimulus_dim": 10**6}, "stimulus_dim must be a Python integer from 1 to 128"),
+        ({"depth": -1}, "depth"),
+        ({"depth": 40}, "depth must be a Python integer from 0 to 16"),
+        ({"depth": 16, "stimulus_dim": 128}, "GiB"),
+        ({"min_noise": 0.0}, "min_noise"),
+    ],
+)
+def test_bad_configs_are_refused_by_name(rule, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(tree.Config, rule)(**{"stimulus_dim": 1, "low": [0.0], "high": [1.0], **arguments})
+
+
+def test_wrong_shapes_are_refused_by_name(sine):
+    config, state, _ = sine()
+    decision = tree.act(config, state, KEY, [0.2])
+    with pytest.raises(ValueError, match=r"stimulus has shape \(2,\), expected \(1,\)"):
+        tree.act(config, state, KEY, [0.2, 0.3])
+    with pytest.raises(ValueError, match=r"reward has shape \(1,\), expected \(\)"):
+        tree.update(config, state, KEY, decision, [1.0])
+    with pytest.raises(ValueError, match=r"state is .* depth 7.* needs .* depth 3"):
+        tree.greedy(tree.Config.create(1, [0.0], [1.0], depth=3), state, [0.2])
+    with pytest.raises(ValueError, match="reward has shape"):
+        tree.run(config, state, KEY, sine.task.replace(reward=lambda key, hidden, y: y), 5)
+
+
+@RULES
+def test_values_that_are_not_finite_change_only_the_counters_of_their_own_seed(sine, rule):
+    config, state, _ = sine(rule)
+    stimuli, rewards = (
+        jnp.array([[0.2], [jnp.nan], [jnp.inf], [0.2], [0.2]]),
+        jnp.array([0.5, 0.5, 0.5, jnp.nan, -jnp.inf]),
+    )
+    decisions = jax.vmap(tree.act, (None, None, None, 0))(config, state, KEY, stimuli)
+    assert (np.abs(decisions.response) <= 1.5).all()
+    states, info = jax.vmap(tree.update, (None, None, None, 0, 0))(config, state, KEY, decisions, rewards)
+    assert info.skipped.tolist() == [False, True, True, True, True]
+    for seed in range(1, 5):
+        chex.assert_trees_all_equal(
+            jax.tree.map(lambda x, i=seed: np.asarray(x)[i], states),
+            state.replace(step=state.step + 1, skipped=state.skipped + 1),
+        )
+    chex.assert_tree_all_finite(states)
+    assert (states.nodes.joint.mean[0] != state.nodes.joint.mean).any()
+
+
+def test_a_decision_that_the_tree_would_no_longer_make_teaches_it_nothing(sine):
+    config, state, _ = sine()
+    fresh = tree.act(config, state, KEY, [0.5])
+    assert not tree.update(config, state, KEY, fresh, 1.0)[1].stale
+    after, info = tree.update(config, state, KEY, fresh.replace(raw=jnp.array([30.0])), 1.0)
+    assert info.stale
+    chex.assert_trees_all_equal(after.nodes, state.nodes)
+
+
+def test_shuffled_batches_of_rewards_are_learned(sine):
+    config, _, _ = sine()
+    state = tree.init(config)
+
+    @jax.jit
+    def batch(state, key):
+        x = jax.random.uniform(key, (64, 1), minval=-1)
+        decisions = jax.vmap(tree.act, (None, None, 0, 0))(config, state, jax.random.split(key, 64), x)
+        rewards = jnp.exp(-((decisions.response - jnp.sin(jnp.pi * x))[:, 0] ** 2) / 0.02)
+        return jax.tree.map(lambda a: a[::-1], (decisions, rewards))
+
+    for key in jax.random.split(KEY, 200):
+        decisions, rewards = batch(state, key)
+        state, info = tree.update_batch(config, state, key, decisions, rewards)
+    assert state.step == 12_800
+    assert info.grew.shape == (64,)
+    assert rewards.mean() > 0.93
+
+
+def test_a_log_is_learned_alike_in_any_order(sine):
+    config, rng = sine()[0], np.random.default_rng(0)
+    x, y = rng.uniform(-1, 1, (20_000, 1)), rng.uniform(-1.5, 1.5, (20_000, 1))
+    reward = np.exp(-((y - np.sin(np.pi * x))[:, 0] ** 2) / 0.02)
+    reward[7] = np.nan
+    log, order = tree.Log.create(x, y, reward, np.full(20_000, 1 / 3)), np.argsort(x[:, 0])
+    state, info = tree.fit(config, tree.init(config), KEY, log)
+    chex.assert_trees_all_equal(
+        state, tree.fit(config, tree.init(config), KEY, jax.tree.map(lambda a: a[order], log))[0]
+    )
+    assert (state.step, state.skipped, np.flatnonzero(info.skipped).tolist()) == (20_000, 1, [7])
+    greedy = jax.vmap(tree.greedy, (None, None, 0))(config, state, x)
+    assert np.exp(-((greedy - np.sin(np.pi * x)) ** 2) / 0.02).mean() > 0.93
+    with pytest.raises(ValueError, match="density must be positive, but row 0"):
+        tree.Log.create(x, y, reward, np.zeros(20_000))
+
+
+def test_the_papers_test_is_students():
+    t, freedom = np.meshgrid(np.linspace(-5, 5, 41), [4, 20, 200])
+    np.testing.assert_allclose(paper.student_cdf(t, freedom), stats.t.cdf(t, freedom), atol=0.004)
+    father, child = (
+        paper.Performance(*jnp.array([10.0, 1.0, 0.4])),
+        paper.Performance(*jnp.array([10.0, 0.5, 0.5])),
+    )
+    assert paper.superior(father, child, 0.2) == pytest.approx(stats.t.cdf(1, 20), abs=1e-3)
