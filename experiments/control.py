@@ -93,7 +93,7 @@ def cart_pole(flags: Flags, report: Report) -> None:
                 "method": name,
                 "seeds that balance every episode": f"{sum(balanced)} of {seeds}",
                 "reported as diverged": flagged,
-                "their cost / LQR": interval(ratios) if len(ratios) > 1 else None,
+                "their cost / LQR": interval(np.array(ratios)) if len(ratios) > 1 else None,
                 "worst": np.max(ratios) if ratios else None,
             }
         )

@@ -153,17 +153,17 @@ def draw(study: Study, runs: dict[str, control.Trajectory], report: Report) -> N
     figure = Figure((9, 6), layout="constrained")
     *axes, last = figure.subplots(3, sharex=True)
     for ax, (label, index) in zip(axes, study.signals.items(), strict=True):
-        plot.trajectories(ax, {name: run.state[:, index] for name, run in shown.items()}, jump=JUMP)
+        plot.control.trajectories(ax, {name: run.state[:, index] for name, run in shown.items()}, jump=JUMP)
         reach = 2 * np.nan_to_num(np.abs(shown[OURS].state[:, index]).max(), nan=1, posinf=1)
         ax.set(ylabel=label, ylim=(-reach, reach))
     axes[0].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
-    plot.guesses(last, shown[OURS].context, shown[OURS].guess)
+    plot.context.guesses(last, shown[OURS].context, shown[OURS].guess)
     last.set_xlabel(f"step of {DT} s")
     report.figure(study.name, figure)
     if study.name == "two_rotor":
         ax = Figure((5, 4), layout="constrained").subplots()
         flights = {name: shown[name] for name in (OURS, BLIND)}
-        plot.flight(ax, flights, DT).save(report.folder / "flight.gif", writer="pillow", dpi=80)
+        plot.control.flight(ax, flights, DT).save(report.folder / "flight.gif", writer="pillow", dpi=80)
 
 
 def main(flags: Flags, report: Report) -> None:

@@ -87,7 +87,7 @@ def restore(arrays: Mapping[str, np.ndarray], like: T, prefix: str = "state") ->
                 f"but {expected.dtype} of shape {expected.shape} in like"
             )
         if is_key(leaf):
-            return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+            return jax.random.wrap_key_data(jnp.asarray(array), dtype=leaf.dtype)
         return array if isinstance(leaf, np.ndarray | np.generic) else jnp.asarray(array)
 
     return jax.tree.unflatten(jax.tree.structure(like), [revive(*item) for item in leaves.items()])

@@ -74,16 +74,15 @@ def from_recordings(
     xs, ys = jax.tree.map(lambda *parts: np.concatenate(parts), *units.values())
 
     function = model if isinstance(model, Partial) else Partial(model)
-    for name, unit in units.items():
-        _Fit(function, layout, *unit, f"unit {name!r}").check(start, "guess")
+    fitters = {name: _Fit(function, layout, x, y, f"unit {name!r}") for name, (x, y) in units.items()}
+    for fit in fitters.values():
+        fit.check(start, "guess")
     spread = np.nanstd(ys, 0)
     noise = np.where(spread > 0, spread, 1)
     pooled = _Fit(function, layout, xs, ys, "all units together").solve([start], noise)
-    fitters = {name: _Fit(function, layout, *unit, f"unit {name!r}") for name, unit in units.items()}
     fits = dict.fromkeys(units, pooled)
-    for _ in range(
-        1 if noise.size == 1 else 3
-    ):  # several outputs are weighed by their noise, once it is known
+    # Several outputs are weighed by their noise, once a first round has shown it.
+    for _ in range(1 if noise.size == 1 else 3):
         fits = {name: fit.solve([fits[name], start], noise) for name, fit in fitters.items()}
         squares = sum((fit.residuals(fits[name]) ** 2).sum(0) for name, fit in fitters.items())
         counts = np.isfinite(ys).sum(0)

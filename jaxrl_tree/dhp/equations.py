@@ -82,7 +82,9 @@ def targets(
         return [x if is_continuous(s) else None for s, x in zip(leaves, jax.tree.leaves(tree), strict=True)]
 
     def rebuild(values: list[Array | None], others: list[Array]) -> PyTree:
-        return structure.unflatten(o if v is None else v for v, o in zip(values, others, strict=True))
+        return jax.tree.unflatten(
+            structure, [o if v is None else v for v, o in zip(values, others, strict=True)]
+        )
 
     def unroll(weights: PyTree, start: list[Array | None]) -> tuple[Any, Any]:
         def advance(state: PyTree, given: PyTree) -> tuple[PyTree, Any]:

@@ -101,7 +101,7 @@ def _jacobians(problem: Problem, key: PRNGKeyArray, units: Units) -> Blocks:
         return jnp.stack([jax.jacrev(plant)(point), estimate]) * unit / rows
 
     offsets = np.random.default_rng(0).uniform(-0.9, 0.9, (_POINTS, problem.action_dim))
-    both = jax.vmap(at, out_axes=1)(jax.random.split(key, (_POINTS, 2)), offsets)
+    both = jax.vmap(at, out_axes=1)(jax.random.split(key, (_POINTS, 2)), jnp.asarray(offsets))
     blocks = {
         "d(dynamics)/d(state)": both[..., :size, :size],
         "d(dynamics)/d(action)": both[..., :size, size:],

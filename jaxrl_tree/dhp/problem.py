@@ -89,7 +89,7 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
     """`value` with the structure, shapes and dtypes of `like`. One number may come in any rank."""
 
     def leaf(path: Any, expected: Any, given: Any) -> Array:
-        given, where = jnp.asarray(given), name + jax.tree_util.keystr(path)
+        where = name + jax.tree_util.keystr(path)
         if given.shape != expected.shape and not given.size == expected.size == 1:
             raise ValueError(f"{where} has shape {given.shape}, expected {expected.shape}")
         if is_continuous(given) and jnp.issubdtype(expected.dtype, jnp.integer):
@@ -100,8 +100,7 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
         )
 
     try:
-        parts = jax.tree.structure(like).flatten_up_to(value)
-        value = jax.tree.structure(like).unflatten(map(jnp.asarray, parts))
+        value = jax.tree.map(lambda _, part: jnp.asarray(part), like, value)
     except (TypeError, ValueError):
         raise ValueError(
             f"{name} has structure {jax.tree.structure(value)}, expected {jax.tree.structure(like)}"
@@ -124,7 +123,7 @@ def unravel(vector: Float[Array, " n"], like: PyTree, rest: Callable[[Array], An
             start += leaf.size
         else:
             out.append(rest(leaf))
-    return structure.unflatten(out)
+    return jax.tree.unflatten(structure, out)
 
 
 def _numbers(tree: PyTree) -> Float[Array, " n"]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxrl_tree.core import checks
+from jaxrl_tree.plot.text import plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +24,7 @@ def trajectories(
         values = np.asarray(signal)
         if values.ndim != 1:
             raise ValueError(f"signals[{label!r}] has shape {values.shape}, expected (time,)")
-        ax.plot(dt * np.arange(len(values)), values, lw=1.3, label=label.replace("$", r"\$"))
+        ax.plot(dt * np.arange(len(values)), values, lw=1.3, label=plain(label))
     if jump is not None:
         ax.axvline(dt * jump, color="0.7", lw=0.8, zorder=0)
     ax.margins(x=0)
@@ -36,7 +37,7 @@ def flight(ax: "Axes", flights: Mapping[str, Any], dt: float = 0.02) -> Any:
     ax.plot(0, 0, "+", color="0.6")
     crafts = []
     for label, run in flights.items():
-        (body,) = ax.plot([], [], lw=4, solid_capstyle="round", label=label.replace("$", r"\$"))
+        (body,) = ax.plot([], [], lw=4, solid_capstyle="round", label=plain(label))
         (jets,) = ax.plot([], [], lw=2, alpha=0.5, color=body.get_color())
         (trail,) = ax.plot([], [], lw=0.7, color=body.get_color())
         shares = np.stack([run.context["left"], run.context["right"]], 1)

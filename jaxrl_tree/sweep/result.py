@@ -1,7 +1,6 @@
 """What a sweep returns: arrays labelled by setting and seed."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +64,9 @@ class Result:
     def _place(self, name: str, label: Any) -> int:
         axis = self.axes[name]
         matches = [i for i, value in enumerate(axis) if np.array_equal(value, label)]
-        if not matches and isinstance(label, numbers.Real):  # a label from logspace or float32 is not exact
+        if not matches and isinstance(
+            label, float | np.floating
+        ):  # a label from logspace or float32 is not exact
             matches = [
                 i for i, x in enumerate(axis) if isinstance(x, float) and abs(x - label) <= 1e-6 * abs(x)
             ]

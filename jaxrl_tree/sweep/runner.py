@@ -117,9 +117,11 @@ def run(
 
     def label(like: Any, leaf: np.ndarray) -> Any:
         leaf = leaf.reshape(*grid.shape, *leaf.shape[1:])
-        return jax.random.wrap_key_data(leaf, dtype=like.dtype) if store.is_key(like) else leaf
+        return jax.random.wrap_key_data(jnp.asarray(leaf), dtype=like.dtype) if store.is_key(like) else leaf
 
-    return Result(jax.tree.map(label, outputs, jax.tree.structure(outputs).unflatten(leaves)), grid.axes)
+    return Result(
+        jax.tree.map(label, outputs, jax.tree.unflatten(jax.tree.structure(outputs), leaves)), grid.axes
+    )
 
 
 def _batched() -> bool:

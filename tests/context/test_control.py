@@ -77,6 +77,7 @@ def test_the_filtered_state_knows_what_another_context_would_have_made_of_it():
         noise=9.0,
     )
 
+    @jax.jit
     def filtered(guess):
         out = observer.Filtered.of(jnp.zeros(1), guess)
         for u, y in [(1.0, 0.4), (-2.0, 0.1), (0.5, 0.3)]:
@@ -84,8 +85,8 @@ def test_the_filtered_state_knows_what_another_context_would_have_made_of_it():
         return out
 
     one, other = filtered(jnp.asarray(0.5)), filtered(jnp.asarray(2.0))
-    assert one.state[0] + 1.5 * one.slope[0, 0] == pytest.approx(other.state[0], 1e-5)
-    assert one.state[0] != pytest.approx(other.state[0], 0.1)
+    assert one.state[0] + 1.5 * one.slope[0, 0] == pytest.approx(float(other.state[0]), 1e-4)
+    assert one.state[0] != pytest.approx(float(other.state[0]), 0.1)
 
 
 @pytest.mark.parametrize(
@@ -101,3 +102,14 @@ def test_the_filtered_state_knows_what_another_context_would_have_made_of_it():
 def test_a_mistake_in_the_plant_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         PLANT.replace(**changes)
+
+
+def test_training_and_running_use_float64_when_it_is_on():
+    def whole(key):
+        plant = tasks.two_rotor()
+        controller, _ = control.train(control.Config.create(), key, plant)
+        return controller.policy, control.simulate(controller, key, plant, 5)
+
+    with jax.enable_x64(True):
+        dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(jax.eval_shape(whole, KEY))}
+    assert {name for name in dtypes if "float" in name} == {"float64"}

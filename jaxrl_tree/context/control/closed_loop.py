@@ -113,7 +113,7 @@ def rollout(
     """The episode of `simulate` under `feedback(step, reading, true context) -> action`, for comparison."""
 
     def decide(held: PyTree, context: PyTree) -> tuple[Action, None, None]:
-        return feedback(*held, context), None, None
+        return feedback(held[0], held[1], context), None, None
 
     def take(held: PyTree, action: Action, reading: PyTree) -> PyTree:
         return held[0] + 1, reading
@@ -132,19 +132,27 @@ class _Script(Struct):
 
 
 def _script(key: PRNGKeyArray, world: Plant, num_steps: int, contexts: PyTree, pushes: PyTree) -> _Script:
-    num_steps, noise = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS), world.sensor_noise
-    state, context = world.problem.start(loop.stream(key, _START, 0))
+    num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
 
     def stacked(name: str, given: PyTree, one: PyTree) -> PyTree:
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((num_steps, *x.shape), x.dtype), one)
-        return conform(name, given, like)
+        return None if given is None else conform(name, given, like)
 
+    state, context = world.zeros
+    return _draw(
+        key, world, num_steps, stacked("contexts", contexts, context), stacked("pushes", pushes, state)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draw(key: PRNGKeyArray, world: Plant, num_steps: int, contexts: PyTree, pushes: PyTree) -> _Script:
+    noise = world.sensor_noise
     if contexts is None:
         periods = (jnp.arange(num_steps).astype(float) / world.dwell).astype(int)
         contexts = jax.vmap(lambda i: world.problem.start(loop.stream(key, _CONTEXT, i))[1])(periods)
     errors = noise[None] * jax.random.normal(loop.stream(key, _SENSOR, 0), (num_steps + 1, len(noise)))
-    pushes = 0 * errors[1:] if pushes is None else jax.vmap(ravel)(stacked("pushes", pushes, state))
-    return _Script(state, stacked("contexts", contexts, context), errors, pushes)
+    pushes = jnp.zeros_like(errors[1:]) if pushes is None else jax.vmap(ravel)(pushes)
+    return _Script(world.problem.start(loop.stream(key, _START, 0))[0], contexts, errors, pushes)
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.control.plant import Plant, Vector
@@ -66,27 +67,33 @@ def family(plant: Plant, key: PRNGKeyArray, actions: Scale, mismatch: Array) -> 
 
     Also returns the slack: the error allowed to one step of the model, `mismatch` times the context's effect.
     """
+    noise, slack = _errors(plant, key, actions, mismatch)
+    model, inputs = Partial(predict, plant), Partial(_inputs, plant, actions)
+    return Family(model, plant.contexts, inputs, noise, dwell=plant.dwell), slack
+
+
+def _inputs(plant: Plant, actions: Scale, key: PRNGKeyArray) -> tuple[Filtered, Action]:
+    keys = jax.random.split(key)
+    state, context = plant.problem.start(keys[0])
+    action = actions.centre + actions.unit * jax.random.normal(keys[1], actions.centre.shape)
+    return Filtered.of(ravel(state), context), plant.problem.clip(action)
+
+
+@jax.jit
+def _errors(plant: Plant, key: PRNGKeyArray, actions: Scale, mismatch: Array) -> tuple[Vector, Vector]:
+    """The standard deviation of a prediction's error in the true context, and the slack within it."""
     noise = plant.sensor_noise
 
-    def inputs(key: PRNGKeyArray) -> tuple[Filtered, Action]:
-        keys = jax.random.split(key)
-        state, context = plant.problem.start(keys[0])
-        action = actions.centre + actions.unit * jax.random.normal(keys[1], actions.centre.shape)
-        return Filtered.of(ravel(state), context), plant.problem.clip(action)
-
     def effects(state: Vector, action: Action, context: Array, other: Array, sign: Vector) -> Array:
-        """On the next state: of another context, and of an error in this one."""
+        """On the next state: of another context, and of an error in this state."""
         here, there = (unravel(c, plant.zeros[1]) for c in (context, other))
         moved = plant.advance(there, state, action), plant.advance(here, state + sign * noise, action)
         return jnp.stack(moved) - plant.advance(here, state, action)[None]
 
-    starts, tried = jax.vmap(inputs)(jax.random.split(key, _PROBES))
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], starts.state.shape)
+    starts, tried = jax.vmap(Partial(_inputs, plant, actions))(jax.random.split(key, _PROBES))
+    signs = jnp.asarray(np.random.default_rng(0).choice([-1.0, 1.0], starts.state.shape))
     found = jax.vmap(effects)(starts.state, tried, starts.context, jnp.roll(starts.context, 1, 0), signs)
     # Halved: a difference of two contexts has twice the variance of one, and filtering halves a reading's.
     of_context, carried = jnp.nanmean(found**2, 0) / 2
     slack = mismatch * jnp.sqrt(of_context)
-    total = jnp.sqrt(noise**2 + carried + slack**2)
-    return Family(
-        jax.tree_util.Partial(predict, plant), plant.contexts, inputs, total, dwell=plant.dwell
-    ), slack
+    return jnp.sqrt(noise**2 + carried + slack**2), slack
