@@ -40,15 +40,15 @@ def trained(config: context.Config) -> Method:
     return method
 
 
-def tuned(make: Method, passes: int) -> Method:
-    return lambda key, family: filters.tune(make(key, family), key, family, passes=passes)
+def tuned(make: Method, passes: int, jumps: int) -> Method:
+    return lambda key, family: filters.tune(make(key, family), key, family, jumps=jumps, passes=passes)
 
 
 BASELINES = {
-    "SGD": tuned(filters.sgd, 1),
-    "Adam": tuned(filters.adam, 1),
-    "Gauss-Newton": tuned(filters.gauss_newton, 1),
-    "EKF": tuned(functools.partial(filters.ekf, process=1e-3, relative=0.03, threshold=15), 2),
+    "SGD": tuned(filters.sgd, 1, 10),
+    "Adam": tuned(filters.adam, 1, 10),
+    "Gauss-Newton": tuned(filters.gauss_newton, 1, 10),
+    "EKF": tuned(functools.partial(filters.ekf, process=1e-3, relative=0.03, threshold=15), 2, 30),
 }
 OURS = {
     "paper": trained(context.Config.paper()),
@@ -58,9 +58,9 @@ OURS = {
     "default, untrained": lambda key, family: context.init(context.Config.create(), key, family).discerner,
 }
 ONLY_ON = {
-    "paper": ("paper", "quadratic", "rbf", "fuzzy", "noisy"),
+    "paper": ("paper", "noisy", "rbf", "fuzzy"),
     "paper, no critic": ("paper",),
-    "default, no critic": ("paper", "quadratic", "noisy"),
+    "default, no critic": ("paper", "quadratic"),
 }
 
 

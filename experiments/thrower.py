@@ -11,7 +11,7 @@ from jaxrl_tree.tasks import thrower
 
 
 def main(flags: _report.Flags, report: _report.Report) -> None:
-    throws, family, keys = 1000 if flags.tiny else 40_000, thrower.family(), flags.keys()
+    throws, family, keys = 1000 if flags.tiny else 60_000, thrower.family(), flags.keys()
     if flags.tiny:  # an untrained filter without a memory compiles much sooner
         discerners = jax.vmap(lambda key: context.init(context.Config.create(leaves=0), key, family))(
             keys
@@ -51,12 +51,12 @@ def main(flags: _report.Flags, report: _report.Report) -> None:
     learning, recovering = figure.subplots(1, 2, sharey=True)
     for name, reward in rewards.items():
         learning.plot(
-            np.arange(250, throws, 500), reward.reshape(len(reward), -1, 500).mean((0, 2)), label=name
+            np.arange(250, throws, 500) / 1000, reward.reshape(len(reward), -1, 500).mean((0, 2)), label=name
         )
         recovering.plot(reward[:, throws // 2 :].reshape(-1, 100).mean(0)[:30], marker=".")
-    learning.set(xlabel="throws", ylabel="mean reward", ylim=(0, 1))
+    learning.set(xlabel="thousands of throws", ylabel="mean reward", ylim=(0, 1))
     recovering.set(xlabel="throws since the air changed (second half of the run)")
-    learning.legend()
+    learning.legend(loc="lower right")
     report.figure("reward", figure)
 
 

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from jaxrl_tree.plot.text import plain
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -57,7 +59,7 @@ def recovery(ax: "Axes", squared: ArrayLike, label: str | None = None, **style: 
         raise ValueError(f"squared has shape {squared.shape}, expected (..., jumps, dwell)")
     squared = np.clip(squared.reshape(-1, squared.shape[-1]), _FLOOR, 1 / _FLOOR)
     low, median, high = np.percentile(squared / squared[:, :1], [25, 50, 75], axis=0)
-    (line,) = ax.semilogy(median, label=label and _plain(label), **style)
+    (line,) = ax.semilogy(median, label=label and plain(label), **style)
     ax.fill_between(np.arange(len(median)), low, high, color=line.get_color(), alpha=0.15, lw=0)
     ax.axhline(0.01, color="0.5", lw=0.8, ls="--")
     ax.set(xlabel="observations since the jump", ylabel="error / first error", xlim=(0, len(median) - 1))
@@ -71,12 +73,7 @@ def _columns(tree: PyTree) -> np.ndarray:
 
 def _labels(tree: PyTree) -> list[str]:
     return [
-        _plain(jax.tree_util.keystr(path, simple=True, separator="/") or "p") + (str(list(i)) if i else "")
+        plain(jax.tree_util.keystr(path, simple=True, separator="/") or "p") + (str(list(i)) if i else "")
         for path, leaf in jax.tree.leaves_with_path(tree)
         for i in np.ndindex(np.shape(leaf)[1:])
     ]
-
-
-def _plain(text: str) -> str:
-    """Text that matplotlib shows as it is: `$` would start mathematics, and a first `_` hide a label."""
-    return text.replace("$", r"\$").replace("_", "\u200b_", text.startswith("_"))

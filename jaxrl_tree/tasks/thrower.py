@@ -11,7 +11,7 @@ from jaxrl_tree.context import Family
 from jaxrl_tree.core.pytree import Struct, select
 from jaxrl_tree.tree import ClosedLoop
 
-LOW, HIGH = (8.0, 0.4), (26.0, 1.1)  # of a launch: its speed and its angle
+LOW, HIGH = (8.0, 0.6), (26.0, 0.9)  # of a launch: its speed and its angle
 _GRAVITY, _NOISE, _DWELL = 9.81, 0.1, 100
 _TOLERANCE = 1.5  # a miss by this much earns 0.61, and a hit 1
 
