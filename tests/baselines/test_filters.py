@@ -69,7 +69,7 @@ def test_optimisers_take_their_textbook_steps(name):
         step, moments = optimiser.update(
             slope * e / (slope**2 + 0.5 if name == "gauss_newton" else 1), moments
         )
-        p += step
+        p += float(step)
     assert track(discerner, xs, ys)[0].params == pytest.approx(centre + scale * p, rel=1e-4)
 
 

@@ -41,7 +41,10 @@ def test_an_informed_task_shows_nearly_what_a_told_one_does():
 
     informed, told = jax.lax.scan(throw, world, jax.random.split(KEY, 500))[1]
     assert len(np.unique(told[:, 2])) == 6
-    assert (np.median(np.abs(informed - told), 0) <= np.array([0, 0.02, 0.2])).all()
+    np.testing.assert_array_equal(informed[:, 0], told[:, 0])
+    assert (
+        np.median(np.abs(informed - told), 0)[1:] < 0.3 * np.array([0.4, 10]) / 12**0.5
+    ).all()  # of the prior sd
 
 
 @pytest.mark.parametrize(

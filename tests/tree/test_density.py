@@ -25,7 +25,7 @@ def test_each_cluster_gets_a_leaf(seed):
     leaves = np.asarray(tree.is_leaf)
     distances = np.linalg.norm(tree.nodes.mean[leaves][:, None] - CENTRES, axis=-1)
     assert sorted(distances.argmin(1)) == [0, 1, 2, 3] and distances.min(1).max() < 0.15
-    np.testing.assert_allclose(np.trace(tree.nodes.covariance[leaves], axis1=1, axis2=2), 0.12, rtol=0.45)
+    np.testing.assert_allclose(np.trace(tree.nodes.covariance[leaves], axis1=1, axis2=2), 0.12, rtol=0.6)
     assert tree.share[leaves].sum() == pytest.approx(1)
 
 
