@@ -17,7 +17,7 @@ GRID = {"bandwidth": (0.025, 0.05, 0.1), "rate": (0.015, 0.05, 0.15), "bins": (0
 
 
 def workspace(bandwidth: float, rate: float, seed: int = 0, more: Sequence[str] = ()) -> Any:
-    """A learner over [0, 3]: CATS does not learn negative actions. Its grid is about as fine as its kernel."""
+    """A learner over [0, 3], as CATS does not learn negative actions. Its grid suits its kernel."""
     actions = 2 ** round(np.log2(3.2 / bandwidth))
     options = f"--cats {actions} --bandwidth {bandwidth} --min_value 0 --max_value 3 --epsilon 0.05 -l {rate}"
     return checks.optional("vowpalwabbit", "peers").Workspace(

@@ -18,7 +18,7 @@ from jaxrl_tree.tasks import bandits
 from jaxrl_tree.tasks.bandits import Bandit
 
 MAIN = "sine two step arm lin8 switch decep decep2 noisy neg sine3 surf hetero distr"
-MLP_GRID = {"rate": (1e-3, 3e-3, 1e-2, 3e-2), "entropy": (0.01, 0.05, 0.15)}
+MLP_GRID = {"rate": (1e-3, 3e-3, 1e-2), "entropy": (0.05, 0.12, 0.2, 0.3)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ def main(flags: Settings, report: Report) -> None:
     plays = {method: player(learner, names, steps) for method, learner in learners.items()}
     if flags.cats:
         plays["CATS"] = functools.partial(_cats.play_named, num_steps=steps)
-    tuning: dict[str, tuple[Any, int]] = {"MLP": (MLP_GRID, 2), "CATS": (_cats.GRID, 1)}
+    tuning: dict[str, tuple[Any, int]] = {"MLP": (MLP_GRID, 3), "CATS": (_cats.GRID, 1)}
 
     tables: dict[str, list[dict[str, str]]] = {"final": [], "whole": [], "tuned": []}
     for name in names:

@@ -30,7 +30,7 @@ class Settings(Flags):
     """Flags."""
 
     baseline: str | None = None
-    """A command that prints another implementation's microseconds per decision as {"1x1": ..., "8x2": ...}."""
+    """A command that prints other code's microseconds per decision as {"1x1": ..., "8x2": ...}."""
     long: bool = False
     """First measure the peak memory of 1,024 seeds of 100,000 steps."""
     sync: bool = False

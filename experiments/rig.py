@@ -12,7 +12,7 @@ from jaxrl_tree import stats, tree
 
 
 class Kiln:
-    """Set the temperature for each load of clay. Its moisture drifts slowly, and the best temperature follows."""
+    """Set the temperature for each load of clay. The best one follows the moisture, which drifts."""
 
     def reset(self, *, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
         """The first observation: moisture in percent."""

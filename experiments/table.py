@@ -1,4 +1,4 @@
-"""Play a table as a bandit. The tree sees a row's features, guesses its target, and hears only how far off it was."""
+"""Play a table as a bandit: the tree guesses a row's target, and hears only how far off it was."""
 
 import dataclasses
 import functools

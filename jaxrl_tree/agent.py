@@ -190,7 +190,7 @@ _unpack = jax.jit(Layout.unpack, static_argnums=0)
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _learn_and_act(layout: Layout, buffers: list[Array], message: Array) -> tuple[list[Array], Array]:
-    """The message is a ticket in two digits, its stimulus, a step, and the rewarded row to learn at that step.
+    """The message is a ticket in two digits, its stimulus, a step, and the row to learn at that step.
 
     Sending a row again does nothing, as its step has passed. Returns the raw draw and its log density too.
     """

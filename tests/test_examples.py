@@ -1,5 +1,6 @@
 """Every experiment runs at a tiny size, and every page's Python runs as written."""
 
+import importlib
 import json
 import os
 import re
@@ -49,3 +50,11 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
+@pytest.mark.parametrize(
+    "package", ["", ".tree", ".dhp", ".context", ".context.control", ".stats", ".sweep", ".tasks"]
+)
+def test_the_reference_names_every_export(package):
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    assert set(importlib.import_module(f"jaxrl_tree{package}").__all__) <= words

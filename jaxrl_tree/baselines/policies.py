@@ -58,7 +58,7 @@ class _Network(nn.Module):
             return nn.Dense(outputs, kernel_init=nn.initializers.normal(0.01))(h)
 
         mean, spread = jnp.split(tower(2 * self.responses), 2, -1)
-        return mean, jnp.logaddexp(jnp.log(0.5) + spread, jnp.log(0.005)), tower(1)[..., 0]
+        return mean, jnp.log(0.005 + 0.6 * nn.sigmoid(spread + 1.5)), tower(1)[..., 0]
 
 
 class NeuralPolicy(Struct):
@@ -74,7 +74,7 @@ class NeuralPolicy(Struct):
     """
 
     rate: float | Array = 3e-3
-    entropy: float | Array = 0.03
+    entropy: float | Array = 0.2
     batch: int = static(default=16)
     hidden: tuple[int, ...] = static(default=(64, 64))
 
@@ -100,7 +100,9 @@ class NeuralPolicy(Struct):
             )
             advantages = lax.stop_gradient((errors - errors.mean()) / (errors.std() + 1e-8))
             log_probs = -(((draws - mean) / jnp.exp(log_sd)) ** 2 / 2 + log_sd).sum(1)
-            total = jnp.mean(errors**2 - advantages * log_probs - self.entropy * log_sd.sum(1))
+            # Past a bound the reward is flat, and nothing else would bring the mean back.
+            astray = (nn.relu(jnp.abs(mean) - 1.1) ** 2).sum(1)
+            total = jnp.mean(errors**2 + astray - advantages * log_probs - self.entropy * log_sd.sum(1))
             return total, jax.vmap(bandit.score)(hidden, responses)
 
         def step(carry: tuple[PyTree, PyTree], update: Array) -> tuple[tuple[PyTree, PyTree], Array]:

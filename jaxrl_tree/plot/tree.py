@@ -1,4 +1,4 @@
-"""Figures of one tree. Each draws on the axis it is given; `dims` picks a stimulus and a response dimension."""
+"""Figures of one tree. Each draws on the axis it is given; `dims` picks a stimulus and a response."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -125,7 +125,7 @@ def growth(
 def _projection(
     config: tree.Config, state: tree.State, depth: int | None, dims: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each Gaussian in use: its share of the tree and of its node, and its moments on two standard axes."""
+    """Each Gaussian's share of the tree and of its node, and its moments on two standard axes."""
     learner.check_state(config, state)
     axes = [
         checks.integer("dims[0]", dims[0], 0, config.stimulus_dim - 1),

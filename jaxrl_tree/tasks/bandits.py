@@ -1,4 +1,4 @@
-"""Contextual bandits with known answers. Stimuli are in [-1, 1], responses in [-1.5, 1.5], and the best score is 1."""
+"""Contextual bandits with known answers. Responses are in [-1.5, 1.5], and the best score is 1."""
 
 import dataclasses
 import functools
@@ -222,7 +222,7 @@ def _catalogue(key: PRNGKeyArray, horizon: int) -> dict[str, Callable[[], _Bumps
 
 
 def make(name: str, key: PRNGKeyArray, horizon: int = 20_000) -> Bandit:
-    """The task called `name`, one of `NAMES`. `key` draws its constants; its changes are timed by `horizon`."""
+    """One of `NAMES`. `key` draws its constants, and its changes are timed by `horizon`."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
     constants_key, exam_key = jax.random.split(key)

@@ -1,4 +1,4 @@
-"""A table played as a bandit: a random row's features are the stimulus, and the response guesses its target."""
+"""A table as a bandit: a random row's features are the stimulus, and the response guesses its target."""
 
 import dataclasses
 import os
@@ -51,7 +51,7 @@ class Table:
         return order[len(order) // 5 :], order[: len(order) // 5]
 
     def bandit(self, key: PRNGKeyArray) -> Bandit:
-        """The score is the loss, and the reward is its negative. `key` holds out a fifth of the rows as the exam."""
+        """The score is the loss, and the reward its negative. `key` holds out a fifth of the rows."""
         (features, target), (training, held_out) = self._arrays(), self._split(key)
 
         def draw(key: PRNGKeyArray, step: Array) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ class Table:
         return Bandit(task, features.shape[1], (0.0,), (1.0,), exam, len(held_out))
 
     def references(self, key: PRNGKeyArray) -> tuple[float, float]:
-        """On that key's exam: the loss of the best constant, and of least squares told the training targets."""
+        """On that key's exam: the losses of the best constant, and of least squares told the targets."""
         features, target = (np.asarray(x, np.float64) for x in self._arrays())
         training, held_out = map(np.asarray, self._split(key))
         design = np.column_stack([features / np.maximum(features.std(0), 1e-300), np.ones(len(target))])

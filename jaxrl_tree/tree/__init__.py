@@ -1,4 +1,4 @@
-"""The behaviour tree: a growing, self-pruning tree of Gaussians that learns continuous actions from reward."""
+"""The behaviour tree: a growing, self-pruning tree of Gaussians that learns actions from reward."""
 
 from jaxrl_tree.core.loop import Record
 from jaxrl_tree.tree.config import Config

@@ -71,7 +71,7 @@ class Config(Struct):
                 less likely to respond. Higher keeps more solutions in use.
             exploration: the share of responses that go to an expert drawn evenly.
             probation: the number of rewards over which a new expert is given the benefit of the doubt.
-            period: the least number of rewards before a leaf splits. It grows with the dimensions and the tree.
+            period: the fewest rewards before a leaf splits. It grows with the dimensions and the tree.
             support: a leaf needs support * dx * (dx - 2) distinct stimuli to split. 0 allows memorising.
             outlier: residuals are clipped to this many times the rewards' range.
         """
@@ -133,7 +133,7 @@ class Config(Struct):
         shapes = jax.tree.leaves(jax.eval_shape(lambda: rule.init(dx, dy, depth)))
         if (size := sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes)) > MAX_BYTES:
             raise ValueError(
-                f"depth {depth} with {dx} stimuli and {dy} responses needs {size / 2**30:.1f} GiB for one tree, "
+                f"depth {depth} with {dx} stimuli and {dy} responses needs {size / 2**30:.1f} GiB, "
                 f"and the limit is {MAX_BYTES / 2**30:g} GiB: lower depth"
             )
         return cls(low, high, rule, dx, depth, bool(fuse))

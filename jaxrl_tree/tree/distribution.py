@@ -70,7 +70,7 @@ def mixture(config: Config, state: State, stimulus: Vector, *, depth: int | None
 
 @jax.jit
 def solutions(config: Config, state: State, stimulus: Vector, *, min_share: float = 0.05) -> Solutions:
-    """The distinct responses that the tree gives at least `min_share` of the time, such as an arm's two elbows."""
+    """The distinct responses given at least `min_share` of the time, such as an arm's two elbows."""
     candidates = _candidates(config, state, stimulus, None)
     log_weight, heaviest = lax.top_k(candidates.log_weight, min(_STARTS, len(candidates.log_weight)))
     parts = jax.tree.map(lambda x: x[heaviest], candidates.response)

@@ -68,7 +68,7 @@ class Info(Struct):
         grew: a leaf was split.
         pruned: a subtree was dropped.
         full: there is no room to grow.
-        stale: the tree is now less than half as likely to make this decision, so it counted for that much less.
+        stale: the tree is now less than half as likely to make this decision, so it counted for less.
         skipped: a value was not finite, and nothing was learned.
     """
 
@@ -119,7 +119,7 @@ def nodes_at(config: Config, state: State, depth: int | None) -> Nodes:
 
 
 def explain(config: Config, candidates: Candidates, raw: Float[Array, " dy"]) -> tuple[Array, Array]:
-    """For each candidate: its weighted log density at `raw`, in the user's units, and the noise that gives it."""
+    """Each candidate's weighted log density at `raw`, in the user's units, and the noise that gives it."""
     noise = candidates.response.whiten(units.standard_response(config, raw)[None])
     density = candidates.response.log_prob_whitened(noise) - jnp.log(units.half_width(config)).sum()
     return jnp.where(candidates.log_weight > -jnp.inf, candidates.log_weight + density, -jnp.inf), noise

@@ -76,12 +76,13 @@ class PaperNodes(Nodes):
     Attributes:
         accounts: per node.
         overall: the performance of the whole tree, whose deviation is the unit of the margins.
-        worst: the reward that carries no mass.
+        worst, best: the recent rewards that carry a mass of 0 and of 1.
     """
 
     accounts: Account
     overall: Performance
     worst: Scalar
+    best: Scalar
 
 
 class PaperRule(Rule[PaperNodes]):
@@ -99,10 +100,10 @@ class PaperRule(Rule[PaperNodes]):
         size, zero, one = len(branches.child), jnp.zeros(()), jnp.ones(())
         root = (
             Gaussian(jnp.zeros((1, dx + dy)), broad[None]),
-            Account(one, 40 * one, Performance(zero, zero, zero), zero),
+            Account(one, 10 * one, Performance(zero, zero, zero), zero),
         )
         joint, accounts = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), root)
-        return PaperNodes(branches, joint, accounts, Performance(one, zero, one), zero)
+        return PaperNodes(branches, joint, accounts, Performance(one, zero, one), zero, one)
 
     def _halt(self, nodes: PaperNodes, father: Performance, child: Performance) -> Array:
         """P_h of eq. 8."""
@@ -172,7 +173,8 @@ class PaperRule(Rule[PaperNodes]):
         # Mass cannot be negative, so it is counted from the worst recent reward, wherever zero may lie.
         overall = nodes.overall.record(reward, weight, _SCALE_WINDOW)
         worst = jnp.minimum(reward, nodes.worst + weight * (overall.mean - nodes.worst) / _SCALE_WINDOW)
-        mass = weight * (reward - worst)
+        best = jnp.maximum(reward, nodes.best + weight * (overall.mean - nodes.best) / _SCALE_WINDOW)
+        mass = weight * (reward - worst) / jnp.maximum(best - worst, _TINY)
         account = read(nodes.accounts, node)
         due = where & (account.age + weight >= self.period)
         account = account.replace(
@@ -183,6 +185,7 @@ class PaperRule(Rule[PaperNodes]):
             accounts=write(nodes.accounts, account, node, where=where),
             overall=select(where, overall, nodes.overall),
             worst=jnp.where(where, worst, nodes.worst),
+            best=jnp.where(where, best, nodes.best),
         )
 
         def fit(index: Index, active: Flag, nodes: PaperNodes) -> PaperNodes:

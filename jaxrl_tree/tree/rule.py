@@ -1,4 +1,4 @@
-"""What a learning rule is. Rules work in standard units, in which stimuli and responses fill about [-1, 1]."""
+"""What a learning rule is. Rules work in standard units: stimuli and responses fill about [-1, 1]."""
 
 import abc
 from typing import Generic, TypeVar

@@ -34,7 +34,7 @@ class Task(Struct):
 
 
 class ClosedLoop(Struct):
-    """A task whose world, any pytree, carries over from step to step. A stimulus can then hold past responses.
+    """A task whose world, any pytree, carries over, so that a stimulus can hold past responses.
 
     Attributes:
         observe: `(key, world) -> stimulus`.
@@ -46,7 +46,7 @@ class ClosedLoop(Struct):
 
 
 class History(Struct):
-    """One row per step, or as `Record` says. `score` is None unless the task has one; see `Info` for the flags."""
+    """A row per step, or as `Record` says. `score` is None unless the task has one; flags are `Info`'s."""
 
     reward: Float[Array, " rows"]
     score: Float[Array, " rows"] | None
@@ -109,7 +109,7 @@ def run_closed_loop(
     record: Record = EVERYTHING,
     progress: bool = False,
 ) -> tuple[State, PyTree, History]:
-    """`run`, from this world; the last world is returned too. Each response earns its own step's reward only."""
+    """`run` from this world, returning the last one too. A response earns its own step's reward only."""
     keys = _streams(key)
 
     def step(carry: tuple[State, PyTree]) -> tuple[tuple[State, PyTree], History]:

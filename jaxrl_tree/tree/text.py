@@ -10,7 +10,7 @@ from jaxrl_tree.tree.learner import State, check_state
 
 
 def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
-    """The tree's size, then one line per node: a leaf's share of the mass, its centre and its responses there."""
+    """The tree's size, then a line per node. A leaf shows its mass, its centre and its responses there."""
     check_state(config, state)
     dx, joint, child = config.stimulus_dim, state.nodes.joint, np.asarray(state.nodes.branches.child)
     masses = np.asarray(config.rule.masses(state.nodes))
@@ -33,8 +33,8 @@ def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
 
     levels = np.asarray(state.nodes.branches.level)[np.asarray(state.nodes.branches.tips())]
     head = (
-        f"{type(config.rule).__name__}: {state.leaves} of {2**config.depth} leaves, down to level {levels.max()}, "
-        f"after {state.step} rewards ({state.skipped} skipped)"
+        f"{type(config.rule).__name__}: {state.leaves} of {2**config.depth} leaves, "
+        f"down to level {levels.max()}, after {state.step} rewards ({state.skipped} skipped)"
     )
     body = list(lines(0, ""))
     more = [f"... and {len(body) - max_lines} more nodes"] if len(body) > max_lines else []

@@ -78,7 +78,7 @@ def fresh(stimulus: Gaussian, dy: int, value: Scalar, error: Scalar) -> Experts:
 
 
 def hardship(dy: int) -> int:
-    """How much longer a new expert takes to find a peak. It is far harder with several responses than one."""
+    """How much longer a new expert takes to find a peak: far longer with several responses than one."""
     return 1 if dy == 1 else 16
 
 
@@ -87,7 +87,7 @@ def rank(settings: Settings, scale: Scale, record: Record, u: Float[Array, " dx"
     values = record.value + linalg.matvec(record.slope, u)
     probation = settings.probation * hardship(record.path.shape[-1])
     doubt = 4 * scale.range / (1 + record.trials / probation) ** 2
-    # An expert whose rewards vary more than the leader's has room to improve, unless it keeps becoming a copy.
+    # Rewards that vary more than the leader's promise improvement, except from a habitual copier.
     distrust = 1 + 7 * record.retirements
     excess = jnp.maximum(record.error - linalg.take(record.error, jnp.argmax(values), 0), 0)
     promise = jnp.minimum(2 * excess / distrust, 0.7 * (values.max() - values))
@@ -153,7 +153,7 @@ def _stretch(factor: Array, step: Array, floor: Scalar) -> Array:
 
 
 def reframe(experts: Experts, frame: Gaussian) -> Experts:
-    """Move the stimulus marginal to `frame`, which is in whitened coordinates. No response or value changes."""
+    """Move the stimulus marginal to `frame`, given in whitened coordinates. No response changes."""
     joint, record, dx = experts.joint, experts.record, len(frame.mean)
     loading = joint.factor[..., :dx]
     factor = jnp.concatenate([linalg.matmul(loading, frame.factor[None]), joint.factor[..., dx:]], -1)

@@ -98,7 +98,7 @@ class DefaultNodes(Nodes):
 def review(
     settings: Settings, nodes: DefaultNodes, leaf: Index, z: Array, where: Flag
 ) -> tuple[DefaultNodes, Flag]:
-    """Refit a leaf's stimulus marginal, retire a copy among its experts, and split it if it has earned that."""
+    """Refit a leaf's stimulus marginal, retire a copy among its experts, and split it if that is earned."""
     dx, dy = nodes.dx, len(z)
     window, evidence, team = read(nodes.windows, leaf), read(nodes.evidence, leaf), nodes.experts(leaf)
     cell, frame = cells.refit(read(nodes.cells, leaf), window, nodes.stimulus(leaf))
