@@ -39,8 +39,8 @@ class Config(Struct):
         hidden: tuple[int, ...] = (32, 32),
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
-        actor_rate: float | Array = 3e-3,
-        critic_rate: float | Array = 3e-3,
+        actor_rate: float | Array | None = None,
+        critic_rate: float | Array | None = None,
         optimiser: Factory = ADAM,
         bootstrap: bool = True,
     ) -> "Config":
@@ -57,7 +57,8 @@ class Config(Struct):
             actor: a flax module from one standardised observation vector to `action_dim` outputs.
             critic: a flax module from one standardised `Problem.inputs` vector either to the costate, with an
                 output for each floating-point number of the state, or to a scalar whose gradient it is.
-            actor_rate: the actor's first learning rate.
+            actor_rate: the actor's first learning rate. By default 0.003, or 0.01 for affine networks, whose
+                few weights have further to go.
             critic_rate: the critic's.
             optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
             bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
@@ -71,6 +72,8 @@ class Config(Struct):
                 raise ValueError(f"{name} must be an instance of flax.linen.Module, got {network!r}")
         if not isinstance(hidden, tuple | list):
             raise ValueError(f"hidden must be a tuple of layer sizes, got {hidden!r}")
+        usual = 3e-3 if hidden else 1e-2
+        actor_rate, critic_rate = (usual if rate is None else rate for rate in (actor_rate, critic_rate))
         return cls(
             discount,
             checks.setting("episode_length", episode_length, 1),

@@ -14,7 +14,7 @@ from jaxrl_tree.core.loop import Record
 from jaxrl_tree.tasks import plants
 
 KEY = jax.random.key(0)
-PLAIN = {"discount": 0.95, "cut": 40.0, "rate": 3e-3, "spread": 1.0}
+PLAIN = {"discount": 0.95, "cut": 40.0, "rate": 1e-2, "spread": 1.0}
 UNITS = {"s_unit": 1.0, "s_zero": 0.0, "u_unit": 1.0, "u_zero": 0.0, "c_unit": 1.0, "c_zero": 0.0}
 
 
@@ -75,14 +75,17 @@ def test_units_and_offsets_change_nothing(units):
     assert max(map(error, solve(a, b, **units), optimum(a, b))) < 1e-3
 
 
+def test_the_defaults_solve_the_scalar_integrator():
+    problem = dhp.Problem(lambda key, x, u: x + u, lambda x, u, _: x**2 + u**2, jax.random.normal, 1)
+    config = dhp.Config.create(1.0, hidden=())
+    state, _ = dhp.train(config, KEY, problem)
+    assert dhp.policy(config, state, problem, 1.0)[0] == pytest.approx(-0.618034, abs=1e-3)
+    assert dhp.costate(config, state, problem, 1.0) == pytest.approx(3.236068, abs=1e-3)
+
+
 def test_one_fixed_start_is_enough():
     a, b = plants.unstable_matrices(0)
     np.testing.assert_allclose(solve(a, b, spread=0.0)[0][:, 4], optimum(a, b)[0].sum(1), rtol=0.05)
-
-
-def test_the_integrator_without_discount_gives_the_golden_ratio():
-    actions, costates, *_ = solve(np.diag([1.0, 1, 0, 0]), np.eye(4, 2), discount=1.0)
-    assert (actions[0, 0], costates[0, 0]) == pytest.approx((-0.618, 3.236), abs=2e-3)
 
 
 @pytest.mark.parametrize("cut", [3.0, 6.0, 500.0])
@@ -91,7 +94,7 @@ def test_a_cut_is_not_an_end(cut):
     assert costates[0, 0] == pytest.approx(2.581, abs=2e-3)
 
 
-@pytest.mark.parametrize(("pole", "rate"), [(1.5, 3e-3), (np.nan, 3e-3), (0.5, 1e6)])
+@pytest.mark.parametrize(("pole", "rate"), [(1.5, 1e-2), (np.nan, 1e-2), (0.5, 1e6)])
 def test_a_diverged_run_is_flagged_and_gives_no_answer(pole, rate):
     actions, costates, state, _ = solve(np.diag([0, 0, 0, pole]), np.eye(4, 2), rate=rate)
     assert state.diverged and np.isnan(actions).all() and np.isnan(costates).all()
