@@ -118,9 +118,9 @@ def hundreds(key: PRNGKeyArray) -> dict[str, dict[str, tuple[Array, float]]]:
         # Shown twice, so that the memory knows that they recur.
         big = context.remember(context.forget(trained.replace(rule=many)), jnp.tile(contexts, (2, 1)))
         methods = {
+            "16 leaves": context.remember(context.forget(trained), contexts),
             "256 leaves, all scored": big,
             "256 leaves, descent": big.replace(rule=big.rule.replace(descend=True)),
-            "16 leaves": context.remember(context.forget(trained), contexts),
         }
         results[f"256 {kind}"] = {name: examine(method, exam_key, family) for name, method in methods.items()}
     return results

@@ -127,8 +127,6 @@ def _observe(discerner: Discerner, belief: Belief, x: PyTree, y: Array) -> tuple
 
 @jax.jit
 def _trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: Array) -> tuple[Belief, Trace]:
-    # XLA aborts on a kernel inside a loop if it can fold a constant, such as a fresh belief, into it.
-    discerner, belief, xs, ys = lax.optimization_barrier((discerner, belief, xs, ys))
     model, rule = discerner.model, discerner.rule
 
     def step(carry: tuple[Any, Opinion], observation: tuple[PyTree, Array]) -> tuple[Any, Any]:
