@@ -68,7 +68,9 @@ class Result:
             label, float | np.floating
         ):  # a label from logspace or float32 is not exact
             matches = [
-                i for i, x in enumerate(axis) if isinstance(x, float) and abs(x - label) <= 1e-6 * abs(x)
+                i
+                for i, x in enumerate(axis)
+                if isinstance(x, float) and abs(x - float(label)) <= 1e-6 * abs(x)
             ]
         if not matches:
             raise ValueError(f"{name} has no value {label!r}, expected one of {axis}")
