@@ -79,7 +79,7 @@ def examine(method: Method, task: str, key: PRNGKeyArray) -> tuple[Array, float]
 def compare(flags: Flags, report: _report.Report) -> None:
     methods = {**BASELINES, **OURS}
     if flags.tiny:
-        methods = {"SGD": BASELINES["SGD"], "paper": trained(context.Config.paper(num_steps=200))}
+        methods = {"SGD": filters.sgd, "paper": trained(context.Config.paper(num_steps=200))}
     tasks, keys = flags.tasks[:1] if flags.tiny else flags.tasks, flags.keys()
     figure = Figure(figsize=(10, 2.7 * -(-len(tasks) // 3)), layout="constrained")
     axes, rows = figure.subplots(-(-len(tasks) // 3), 3, squeeze=False).ravel(), []
@@ -135,7 +135,7 @@ def figure_4(config: context.Config, key: PRNGKeyArray) -> Figure:
     return figure
 
 
-def figures_1_and_2(key: PRNGKeyArray, remembering: bool) -> Figure:
+def figures_1_and_2(key: PRNGKeyArray) -> Figure:
     """Two quadratics, learned in the order M1, M2, M1 by the paper's 1-4-4-1 network."""
     mappings = {"M1": lambda x: 0.5 * x**2 - 1, "M2": lambda x: 1 + 0.3 * x - 0.4 * x**2}
     network: Any = nn.Sequential([nn.Dense(4), jnp.tanh, nn.Dense(4), jnp.tanh, nn.Dense(1)])
@@ -150,19 +150,18 @@ def figures_1_and_2(key: PRNGKeyArray, remembering: bool) -> Figure:
         return jax.tree.map(lambda w, g: w - 0.03 * g, weights, gradient), error
 
     curves = {"backpropagation": jax.lax.scan(backpropagate, network.init(key, xs[0]), (xs, ys))[1]}
-    if remembering:
-        model, like = context.from_flax(network, network.init(key, xs[0]), lambda path: True)
-        flat, unravel = ravel_pytree(like)
-        family = context.Family(
-            model,
-            lambda key: unravel(jax.random.normal(key, flat.shape)),
-            lambda key: jax.random.uniform(key, (1,), minval=-2, maxval=2),
-            noise=0.02,
-            dwell=1000,
-        )
-        discerner = context.forget(OURS["default"](key, family))
-        _, guesses = context.track(discerner, context.prior(discerner), xs, ys)
-        curves["default discerner, memory empty at first"] = ((jax.vmap(model)(guesses, xs) - ys) ** 2)[:, 0]
+    model, like = context.from_flax(network, network.init(key, xs[0]), lambda path: True)
+    flat, unravel = ravel_pytree(like)
+    family = context.Family(
+        model,
+        lambda key: unravel(jax.random.normal(key, flat.shape)),
+        lambda key: jax.random.uniform(key, (1,), minval=-2, maxval=2),
+        noise=0.02,
+        dwell=1000,
+    )
+    discerner = context.forget(OURS["default"](key, family))
+    _, guesses = context.track(discerner, context.prior(discerner), xs, ys)
+    curves["default discerner, memory empty at first"] = ((jax.vmap(model)(guesses, xs) - ys) ** 2)[:, 0]
 
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(1, 2.4))
@@ -182,7 +181,8 @@ def main(flags: Flags, report: _report.Report) -> None:
         raise SystemExit(f"--tasks has {sorted(unknown)}, expected some of {list(families.FAMILIES)}")
     if flags.figures:
         config = context.Config.paper(num_steps=200) if flags.tiny else context.Config.paper()
-        report.figure("forgetting", figures_1_and_2(flags.keys()[0], remembering=not flags.tiny))
+        if not flags.tiny:
+            report.figure("forgetting", figures_1_and_2(flags.keys()[0]))
         report.figure("switching", figure_4(config, flags.keys()[0]))
     if flags.tasks:
         compare(flags, report)

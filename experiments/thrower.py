@@ -7,15 +7,14 @@ from matplotlib.figure import Figure
 
 from experiments import _report
 from jaxrl_tree import context, stats, tree
+from jaxrl_tree.baselines import filters
 from jaxrl_tree.tasks import thrower
 
 
 def main(flags: _report.Flags, report: _report.Report) -> None:
     throws, family, keys = 1000 if flags.tiny else 60_000, thrower.family(), flags.keys()
-    if flags.tiny:  # an untrained filter without a memory compiles much sooner
-        discerners = jax.vmap(lambda key: context.init(context.Config.create(leaves=0), key, family))(
-            keys
-        ).discerner
+    if flags.tiny:  # a plain filter compiles much sooner
+        discerners = jax.vmap(lambda key: filters.ekf(key, family, threshold=15))(keys)
     else:
         discerners = jax.vmap(lambda key: context.train(context.Config.create(), key, family))(keys)[
             0
