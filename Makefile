@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python -m
-# The folder with cpu_act.csv, kin8nm.csv and cascaded_tanks.csv, which docs/results/README.md tells you where to get.
+# The folder with cpu_act.csv, kin8nm.csv and cascaded_tanks.csv, if you have them. The results pages credit them.
 DATA ?= data
 
 .PHONY: demo test lint bench reproduce
@@ -22,6 +22,17 @@ lint: $(VENV)/.test $(VENV)/.lint
 bench: $(VENV)/.experiments $(VENV)/.peers
 	$(RUN) experiments.bench $(ARGS)
 	$(RUN) experiments.bench_context
+
+# Over an hour on 2 cores. The tables are printed and kept in results/; the pictures in docs/ are replaced.
+reproduce: $(VENV)/.experiments $(VENV)/.peers
+	for name in demo tree_figures stress table rig control damage discerners memory; do $(RUN) experiments.$$name || exit; done
+	$(RUN) experiments.bandits --cats
+	$(RUN) experiments.thrower --seeds 8
+	$(RUN) experiments.recordings $(addprefix --csv ,$(wildcard $(DATA)/cascaded_tanks.csv))
+	$(if $(wildcard $(DATA)/cpu_act.csv),$(RUN) experiments.table --csv $(DATA)/cpu_act.csv --target usr --out results/cpu_act)
+	$(if $(wildcard $(DATA)/kin8nm.csv),$(RUN) experiments.table --csv $(DATA)/kin8nm.csv --target y --out results/kin8nm)
+	$(MAKE) bench
+	for file in docs/figures/*; do cp "results/$$(basename $$file | sed 's|-|/|')" $$file || exit; done
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

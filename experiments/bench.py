@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 from experiments import _cats
 from experiments._report import Flags, Report, launch
@@ -38,13 +39,13 @@ class Settings(Flags):
 
 
 def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
-    """The median wall time."""
+    """The least wall time, which a shared machine disturbs least."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
-    return float(np.median(times))
+    return min(times)
 
 
 def learner(dx: int, dy: int, steps: int, depth: int = 7) -> Callable[[jax.Array], Any]:
@@ -52,7 +53,7 @@ def learner(dx: int, dy: int, steps: int, depth: int = 7) -> Callable[[jax.Array
     slopes = np.random.default_rng(0).normal(size=(dy, dx))
     slopes *= 0.7 / np.linalg.norm(slopes, axis=1, keepdims=True)
 
-    def draw(key: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def draw(key: jax.Array, step: jax.Array) -> tuple[jax.Array, Any]:
         x = jax.random.uniform(key, (dx,), minval=-1)
         return x, jnp.sin(jnp.pi * x) if dx == 1 else slopes @ x
 
@@ -73,7 +74,7 @@ def measure(dx: int = 1, dy: int = 1, seeds: int = 1, steps: int = STEPS, depth:
     start = time.perf_counter()
     compiled = jax.jit(run).lower(keys).compile()
     compiling, memory = time.perf_counter() - start, compiled.memory_analysis()
-    spent = seconds(lambda: compiled(keys), 7 if seeds * steps * dx < 10**6 else 1)
+    spent = seconds(lambda: compiled(keys), 40 if seeds * steps * dx < 2 * 10**5 else 3)
     return {
         "size": f"{dx}x{dy}",
         "seeds": seeds,
@@ -149,19 +150,19 @@ def gmr() -> Rows:
 
 
 def cores() -> Rows:
-    """The extra time for 512 more runs, so that compilation cancels."""
+    """The extra time for 256 more runs, so that tracing cancels. Compilation comes from the cache."""
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
     run = learner(1, 1, STEPS)
 
-    def per_decision(workers: int) -> float:
-        def spend(seeds: int) -> float:
-            return seconds(
-                lambda: sweep.run(lambda key: run(key)[1].reward, seeds, workers=workers, progress=False)
-            )
+    def spend(seeds: int, workers: int) -> float:
+        return seconds(
+            lambda: sweep.run(lambda key: run(key)[1].reward, seeds, workers=workers, progress=False)
+        )
 
-        spend(2)
-        return 1e6 * (spend(514) - spend(2)) / (512 * STEPS)
-
-    return [beside("sweep on 2 cores", per_decision(2), "1 core", per_decision(1))]
+    rounds = [[spend(2, 1), spend(258, 2), spend(258, 1)] for _ in range(3)]
+    idle, two, one = 1e6 * np.min(rounds, 0) / (256 * STEPS)
+    return [beside("sweep on 2 cores", two - idle, "1 core", one - idle)]
 
 
 def main(flags: Settings, report: Report) -> None:

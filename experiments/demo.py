@@ -30,8 +30,9 @@ def sine(keys: PRNGKeyArray, steps: int, report: Report) -> Rows:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.plot(history.stimulus[0, :4000], history.response[0, :4000], ".", ms=2, color="0.65")
-    plot_tree.ellipses(left, config, jax.tree.map(lambda x: x[0], states))
-    left.set_title("The leaves' ellipses, over the first 4,000 responses")
+    for depth, color in (2, "C0"), (None, "C3"):
+        plot_tree.ellipses(left, config, jax.tree.map(lambda x: x[0], states), depth=depth, color=color)
+    left.set_title("Level 2 (blue), leaves (red) and early responses")
     curves.learning_curve(right, history.reward)
     right.set_title(f"Reward over {len(keys)} seeds (the best is 1)")
     report.figure("tree", figure)

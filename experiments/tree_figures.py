@@ -75,17 +75,17 @@ def closed_loop(keys: PRNGKeyArray, steps: int, report: Report) -> None:
 
     @jax.jit
     def learn_and_play(key: PRNGKeyArray) -> tuple[jax.Array, jax.Array]:
-        state, _, history = tree.run_closed_loop(config, tree.init(config), key, task, start, steps)
+        state, world, history = tree.run_closed_loop(config, tree.init(config), key, task, start, steps)
 
         def step(past: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             response = tree.greedy(config, state, past)
             return task.advance(key, past, response)[0], response[0]
 
-        return history.response[:200, 0], jax.lax.scan(step, start, length=200)[1]
+        return history.response[:200, 0], jax.lax.scan(step, world, length=200)[1]
 
     early, waves = np.transpose([learn_and_play(key) for key in keys], (1, 0, 2))
     figure = Figure(figsize=(10, 2.6), layout="constrained")
-    titles = "while learning, from the start", "afterwards, greedy, from rest"
+    titles = "while learning, from the start", "after learning, without exploration"
     for ax, wave, title in zip(figure.subplots(1, 2, sharey=True), (early[0], waves[0]), titles, strict=True):
         ax.plot(wave, ".-", ms=3, lw=0.8)
         ax.set(xlabel="step", ylabel="response", title=title)

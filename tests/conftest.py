@@ -8,6 +8,8 @@ from jaxrl_tree.tasks import bandits
 
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+# Nearly all of the tests' time is compilation. The examples run in their own processes, optimised.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

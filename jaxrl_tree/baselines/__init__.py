@@ -1,5 +1,5 @@
 """What the learners are compared with."""
 
-from jaxrl_tree.baselines import filters, policies
+from jaxrl_tree.baselines import filters, lqr, policies
 
-__all__ = ["filters", "policies"]
+__all__ = ["filters", "lqr", "policies"]

@@ -153,7 +153,8 @@ def test_memory_does_not_grow_with_the_steps_and_large_trees_stay_fusible(sine):
     task = bandits.make("big", KEYS[0]).task
     traced = jax.make_jaxpr(lambda key: tree.train(config, key, task, 10**9, record=Record(10**7)))(KEYS[0])
     assert not fusion.obstacles(traced.jaxpr)
-    assert max(int(size) for size in re.findall(r"[fi]32\[(\d+)", str(traced))) < 10**5
+    largest = max(int(size) for size in re.findall(r"[fi]32\[(\d+)", str(traced)))
+    assert largest <= max(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(tree.init, config)))
 
 
 def test_float64_works():

@@ -98,7 +98,7 @@ def rank(settings: Settings, scale: Scale, record: Record, u: Float[Array, " dx"
 
 
 def leverage(u: Float[Array, " dx"]) -> Scalar:
-    """Below 1 for a stimulus so far out that it would swing the slopes, as one moving into new ground does."""
+    """Below 1 for a stimulus far enough out to swing the slopes, such as one moving into new ground."""
     return jnp.minimum(1, 1.3 * (len(u) + 1) / (1 + linalg.dot(u, u)))
 
 
