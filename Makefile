@@ -40,5 +40,5 @@ $(VENV)/bin/uv:
 
 # One stamp per extra.
 $(VENV)/.%: pyproject.toml | $(VENV)/bin/uv
-	$(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python --editable ".[$*]"
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --editable ".[$*]"
 	touch $@

@@ -74,7 +74,9 @@ def measure(dx: int = 1, dy: int = 1, seeds: int = 1, steps: int = STEPS, depth:
     start = time.perf_counter()
     compiled = jax.jit(run).lower(keys).compile()
     compiling, memory = time.perf_counter() - start, compiled.memory_analysis()
-    spent = seconds(lambda: compiled(keys), 40 if seeds * steps * dx < 2 * 10**5 else 3)
+    spent = seconds(
+        lambda: compiled(keys), 30 if seeds * steps * dx < 2 * 10**5 else 2 if seeds < 1000 else 1
+    )
     return {
         "size": f"{dx}x{dy}",
         "seeds": seeds,
@@ -160,7 +162,7 @@ def cores() -> Rows:
             lambda: sweep.run(lambda key: run(key)[1].reward, seeds, workers=workers, progress=False)
         )
 
-    rounds = [[spend(2, 1), spend(258, 2), spend(258, 1)] for _ in range(3)]
+    rounds = [[spend(2, 1), spend(258, 2), spend(258, 1)] for _ in range(2)]
     idle, two, one = 1e6 * np.min(rounds, 0) / (256 * STEPS)
     return [beside("sweep on 2 cores", two - idle, "1 core", one - idle)]
 

@@ -196,7 +196,7 @@ def _learn_and_act(layout: Layout, buffers: list[Array], message: Array) -> tupl
     """
 
     def exchange(buffers: list[Array]) -> tuple[list[Array], Array]:
-        config, state, seed = fusion.materialise(layout.unpack(buffers))
+        config, state, seed = layout.unpack(buffers)
         dx, key = config.stimulus_dim, jax.random.key(seed)
         (high, low), stimulus, (step,), seen, raw, (log_prob, reward) = jnp.split(
             message, [2, 2 + dx, 3 + dx, 3 + 2 * dx, len(message) - 2]

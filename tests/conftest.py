@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -8,8 +9,9 @@ from jaxrl_tree.tasks import bandits
 
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-# Nearly all of the tests' time is compilation. The examples run in their own processes, optimised.
+# Nearly all of the tests' time is compilation. `.ci/install` runs the README optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that tests start
 
 
 @pytest.fixture(scope="session")

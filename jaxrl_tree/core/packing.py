@@ -1,5 +1,6 @@
 """A pytree in a few buffers, as a jitted call from Python costs over a microsecond for each."""
 
+import itertools
 import math
 from typing import Any
 
@@ -44,9 +45,10 @@ class Layout:
         """The pytree again."""
         leaves = {}
         for buffer, group in zip(buffers, self._groups, strict=True):
-            start = 0
-            for i in group:
-                stop = start + math.prod(self._shapes[i])
-                leaves[i] = buffer[start:stop].reshape(self._shapes[i]) if group[1:] else buffer
-                start = stop
+            if group[1:]:
+                ends = list(itertools.accumulate(math.prod(self._shapes[i]) for i in group))
+                parts = fusion.materialise(jnp.split(buffer, ends[:-1]))
+                leaves |= {i: part.reshape(self._shapes[i]) for i, part in zip(group, parts, strict=True)}
+            else:
+                leaves[group[0]] = buffer
         return self._structure.unflatten(leaves[i] for i in range(len(leaves)))

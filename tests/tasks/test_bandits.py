@@ -27,7 +27,7 @@ def test_baselines_score_what_they_should():
     play = jax.jit(lambda policy: policy(step, KEY, 8000), static_argnums=0)
     assert play(policies.uniform).mean() == pytest.approx(0.1 * np.sqrt(2 * np.pi) / 3, abs=0.01)
     assert play(policies.best_constant).mean() == pytest.approx(0.5, abs=0.02)
-    assert play(policies.NeuralPolicy().play)[-800:].mean() > 0.6
+    assert policies.NeuralPolicy().play(bandits.make("lin8", KEY), KEY, 8000)[-800:].mean() > 0.8
 
 
 def test_an_unknown_task_lists_the_known_ones():

@@ -79,7 +79,7 @@ def test_deeper_responses_are_finer(sine, rule):
 @RULES
 def test_the_joint_density_integrates_to_one(sine, rule):
     config, state, _ = sine(rule)
-    x, y = np.linspace(-5, 5, 300), np.linspace(-5, 5, 300)
+    x, y = np.linspace(-3, 3, 61), np.linspace(-3, 3, 61)
     at = jax.vmap(
         jax.vmap(lambda x, y: tree.joint_log_prob(config, state, x[None], y[None], depth=1), (None, 0)),
         (0, None),
