@@ -34,8 +34,6 @@ class Settings(Flags):
     """A command that prints other code's microseconds per decision as {"1x1": ..., "8x2": ...}."""
     long: bool = False
     """First measure the peak memory of 1,024 seeds of 100,000 steps."""
-    sync: bool = False
-    """Turn off JAX's asynchronous dispatch, as a rig would."""
 
 
 def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
@@ -170,7 +168,6 @@ def cores() -> Rows:
 def main(flags: Settings, report: Report) -> None:
     """Compilation is measured apart, with the cache off."""
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.config.update("jax_cpu_enable_async_dispatch", not flags.sync)
     if flags.tiny:
         report.table("growth", [measure(steps=200)])
         return
