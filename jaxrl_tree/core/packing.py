@@ -43,7 +43,7 @@ class Layout:
 
     def unpack(self, buffers: list[jax.Array]) -> Any:
         """The pytree again."""
-        leaves = {}
+        leaves: dict[int, jax.Array] = {}
         for buffer, group in zip(buffers, self._groups, strict=True):
             if group[1:]:
                 ends = list(itertools.accumulate(math.prod(self._shapes[i]) for i in group))
