@@ -13,7 +13,8 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_tree import Record, tree
-from jaxrl_tree.core import fusion, loop, masked
+from jaxrl_tree.core import loop
+from jaxrl_tree.core.xla import fusion, masked
 from jaxrl_tree.tasks import bandits
 from jaxrl_tree.tasks.bandits import Bandit
 

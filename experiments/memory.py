@@ -120,7 +120,6 @@ def hundreds(key: PRNGKeyArray) -> dict[str, dict[str, tuple[Array, float]]]:
         methods = {
             "16 leaves": context.remember(context.forget(trained), contexts),
             "256 leaves, all scored": big,
-            "256 leaves, descent": big.replace(rule=big.rule.replace(descend=True)),
         }
         results[f"256 {kind}"] = {name: examine(method, exam_key, family) for name, method in methods.items()}
     return results

@@ -14,8 +14,9 @@ from jaxtyping import Array
 from numpy.typing import ArrayLike
 
 from jaxrl_tree import store, tree
-from jaxrl_tree.core import checks, fusion, loop
-from jaxrl_tree.core.packing import Layout
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.xla import fusion
+from jaxrl_tree.core.xla.packing import Layout
 from jaxrl_tree.tree.default import DefaultRule
 from jaxrl_tree.tree.paper import PaperRule
 

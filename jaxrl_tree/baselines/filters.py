@@ -19,8 +19,8 @@ from jaxrl_tree.context.discerner import Opinion, guarded
 from jaxrl_tree.context.kalman import Scalar, downdate, eliminate
 from jaxrl_tree.context.model import Guess, Model, Outputs, measure
 from jaxrl_tree.core import checks, linalg
-from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.pytree import Struct, select, static
+from jaxrl_tree.core.xla.compilation import quick_jit
 
 Grid = Mapping[str, Sequence[float]]
 

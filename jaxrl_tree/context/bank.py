@@ -21,10 +21,10 @@ from jaxrl_tree.context.hypothesis import Hypothesis, Odds, Sensor, Verdict
 from jaxrl_tree.context.kalman import Estimate, Filter, Forecast, Scalar
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
-from jaxrl_tree.core import fusion, linalg
-from jaxrl_tree.core.masked import read, write
+from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, select, static
-from jaxrl_tree.core.slots import each, once, rank
+from jaxrl_tree.core.xla import fusion
+from jaxrl_tree.core.xla.masked import each, once, rank, read, write
 
 _KEPT = 2  # hypotheses that outlive an alarm
 _INCUMBENTS = _KEPT + 1  # with the leader's noisier twin
@@ -78,7 +78,6 @@ class Bank(Struct):
     leaves: int = static()
     capacity: int = static()
     beam: int = static()
-    descend: bool = static()
     weights: Any = None
     odds: Any = None
     memory: Any = None
@@ -193,7 +192,7 @@ class Bank(Struct):
 
         if not self.leaves:
             return enter(slots, _INCUMBENTS, self.weights.broad(), jnp.ones(()), True)
-        shares = state.memory.recall(leader.sensor.applied(model), x, y, self.beam, self.descend)
+        shares = state.memory.recall(leader.sensor.applied(model), x, y, self.beam)
         slots = enter(slots, _INCUMBENTS, self.weights.broad(), state.memory.unknown, True)
         return each(shares > 0, recall, (jnp.int32(_INCUMBENTS + 1), slots))[1]
 

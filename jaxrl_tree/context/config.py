@@ -73,7 +73,6 @@ class Config(Struct):
         leaves: int = 16,
         capacity: int = 256,
         beam: int = 16,
-        descend: bool = False,
         rule: Trainable | None = None,
     ) -> "Config":
         """The defaults: a bank of learned Kalman filters with a memory, trained by n-step DHP.
@@ -94,7 +93,6 @@ class Config(Struct):
             leaves: of the memory's tree; 0 turns the memory off.
             capacity: the latest contexts that the memory keeps.
             beam: the most leaves that are tried after a jump.
-            descend: find those by descending the tree, instead of by scoring every leaf.
             rule: a discerner of your own, in place of the bank.
         """
         if not isinstance(hidden, tuple | list):
@@ -102,7 +100,7 @@ class Config(Struct):
         hidden = tuple(checks.integer("hidden", size) for size in hidden)
         num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
         leaves, beam = checks.integer("leaves", leaves, 0, MAX_LEAVES), checks.integer("beam", beam)
-        bank = Bank(hidden, leaves, checks.integer("capacity", capacity), beam, bool(descend))
+        bank = Bank(hidden, leaves, checks.integer("capacity", capacity), beam)
         return cls(
             bank if rule is None else rule,
             checks.setting("discount", discount, 0, 1),

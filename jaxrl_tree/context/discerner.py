@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxrl_tree.context.model import Guess, Model, Outputs, ravel
-from jaxrl_tree.core import fusion, slots
 from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.core.xla import fusion, masked
 
 
 class Opinion(Struct):
@@ -147,7 +147,7 @@ def _advance(discerner: Discerner, state: Any, x: PyTree, y: Array) -> tuple[Any
     def update(carry: tuple[Any, Array]) -> tuple[Any, Array]:
         return discerner.rule.observe(discerner.model, carry[0], x, y.ravel())
 
-    state, outlier = slots.once(usable, update, (state, jnp.asarray(False)))
+    state, outlier = masked.once(usable, update, (state, jnp.asarray(False)))
     return state, Info(~usable, (~seen).sum(dtype=jnp.int32), outlier)
 
 

@@ -11,9 +11,9 @@ from jaxrl_tree.context import kalman
 from jaxrl_tree.context.discerner import Belief, Discerner
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
-from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, all_finite
+from jaxrl_tree.core.xla.compilation import quick_jit
 from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
@@ -57,9 +57,9 @@ class Memory(Struct):
 
         return lax.scan(add, self, contexts)[0]
 
-    def recall(self, model: Model, x: PyTree, y: Outputs, beam: int, descend: bool) -> Float[Array, " nodes"]:
+    def recall(self, model: Model, x: PyTree, y: Outputs, beam: int) -> Float[Array, " nodes"]:
         """The prior probability of the root and of the leaves that may explain a reading, else 0."""
-        scores = density.search(self.tree, lambda node: _log_likelihood(model, node, x, y), beam, descend)
+        scores = density.search(self.tree, lambda node: _log_likelihood(model, node, x, y), beam)
         leaves = jnp.where(scores > scores.max() - _IMPLAUSIBLE, (1 - _BETWEEN) * self.tree.share, 0)
         root = (jnp.arange(len(leaves)) == 0) & (self.tree.child > 0)
         return (1 - self.unknown) * jnp.where(root, _BETWEEN, leaves)

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.core import checks, fusion
+from jaxrl_tree.core import checks, device
 from jaxrl_tree.core.pytree import Struct, static
 
 MAX_PARAMS = 512
@@ -135,7 +135,7 @@ class Model(Struct):
 
     def by_rows(self, function: Callable[[Array], Array], rows: Float[Array, "m k"]) -> Array:
         """`function` on each row of a matrix."""
-        return lax.map(function, rows) if fusion.on_cpu() and not self.batched else jax.vmap(function)(rows)
+        return lax.map(function, rows) if device.on_cpu() and not self.batched else jax.vmap(function)(rows)
 
     def linearise(self, p: Guess, x: PyTree, seen: Bool[Array, " m"]) -> tuple[Outputs, Float[Array, "m n"]]:
         """`output`, and de/dp."""

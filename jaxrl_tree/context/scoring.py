@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxrl_tree.context.discerner import Belief, Discerner, prior, track
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.core import checks, linalg
-from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.core.xla.compilation import quick_jit
 
 _PROBES = 64
 

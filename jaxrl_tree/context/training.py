@@ -19,8 +19,8 @@ from jaxrl_tree.context.discerner import Discerner
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.model import Model, Outputs, measure
 from jaxrl_tree.core import checks, loop
-from jaxrl_tree.core.compilation import quick_jit
 from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.core.xla.compilation import quick_jit
 
 _INIT, _UPDATE = 0, 1
 _TINY = 1e-4  # a squared error below this is not worth a gradient

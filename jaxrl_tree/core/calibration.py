@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl_tree.core import masked
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import masked
 
 WINDOW = 32
 _TRIM = 3  # this many spikes in a window do no harm

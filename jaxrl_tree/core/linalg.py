@@ -1,7 +1,7 @@
 """Small matrix kernels in plain array operations.
 
 LAPACK calls, scatters and library matrix products would keep a loop from compiling as one kernel (see
-`fusion`). Multiplying and summing also stays at full float32 precision on GPUs. Leading axes broadcast.
+`xla.fusion`). Multiplying and summing also stays at full float32 precision on GPUs. Leading axes broadcast.
 """
 
 import math
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxrl_tree.core import fusion
+from jaxrl_tree.core import device
 
 T = TypeVar("T")
 
 Vector = Float[Array, "*batch n"]
 Matrix = Float[Array, "*batch m n"]
 
+LARGE = 4096  # XLA hands a reduction over this many elements to a library
 _UNROLL = 3  # past this size, unrolling costs more in compilation than it saves
 
 
@@ -45,9 +46,9 @@ def dot(a: Vector, b: Vector) -> Float[Array, "*batch"]:
 
 def matvec(a: Matrix, x: Vector) -> Vector:
     """A x."""
-    if a.ndim == 2 and x.ndim == 1 and (len(x) > 32 or a.size >= fusion.LARGE):
+    if a.ndim == 2 and x.ndim == 1 and (len(x) > 32 or a.size >= LARGE):
         return jnp.matmul(a, x, precision="highest")
-    if a.size >= fusion.LARGE:
+    if a.size >= LARGE:
         return matmul(a, x[..., None])[..., 0]
     return dot(a, x[..., None, :])
 
@@ -55,7 +56,7 @@ def matvec(a: Matrix, x: Vector) -> Vector:
 def matmul(a: Matrix, b: Matrix) -> Matrix:
     """A B."""
     shape = (*jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    if math.prod(shape) * a.shape[-1] < fusion.LARGE or not fusion.on_cpu():
+    if math.prod(shape) * a.shape[-1] < LARGE or not device.on_cpu():
         return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
 
     def add_term(j: Any, total: Array) -> Array:
@@ -98,6 +99,13 @@ def cholesky(covariance: Matrix, floor: Array | float = 0.0) -> Matrix:
         return jnp.where(rows == j, jnp.where(rows == j, pivot, below)[..., None], work - outer(below, below))
 
     return repeat(len(rows), eliminate, covariance)
+
+
+def floor_pivots(factor: Float[Array, "n n"], least: Float[Array, "*#n"]) -> Float[Array, "n n"]:
+    """A Cholesky factor with every pivot raised to at least `least`: one number, or one for each."""
+    return jnp.where(
+        jnp.eye(len(factor), dtype=bool), jnp.maximum(factor, jnp.reshape(least, (-1, 1))), factor
+    )
 
 
 def rank_one_factor(v: Vector, weight: Array | float) -> Matrix:

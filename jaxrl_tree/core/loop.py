@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from jaxrl_tree.core import checks, fusion
+from jaxrl_tree.core import checks
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import fusion
 
 State = TypeVar("State")
 Row = TypeVar("Row", bound=Struct)

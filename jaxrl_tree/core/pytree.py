@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, ArrayLike, Bool
 
 T = TypeVar("T")
@@ -14,16 +14,38 @@ T = TypeVar("T")
 
 def static(**options: Any) -> Any:
     """A field that is part of the compiled program (a shape or a callable), not a leaf."""
-    return struct.field(pytree_node=False, **options)
+    return dataclasses.field(metadata={"pytree_node": False}, **options)
 
 
 @dataclass_transform(field_specifiers=(static,), frozen_default=True)
 class Struct:
-    """Subclasses are `flax.struct` dataclasses, and type checkers know their fields."""
+    """Subclasses are frozen dataclasses and pytrees, and the class is part of the tree's structure.
+
+    JAX takes any two classes from `register_dataclass` with equally many fields for one structure, so that
+    `jit` could run one's program on the other. Nodes registered with their own functions are told apart.
+    """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        struct.dataclass(cls)
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        data = [field.name for field in fields if field.metadata.get("pytree_node", True)]
+        fixed = [field.name for field in fields if field.name not in data]
+        keys, names = [jax.tree_util.GetAttrKey(name) for name in data], data + fixed
+
+        def flatten(node: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            values = node.__dict__
+            return [values[name] for name in data], tuple([values[name] for name in fixed])
+
+        def flatten_with_keys(node: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            children, settings = flatten(node)
+            return list(zip(keys, children, strict=True)), settings
+
+        def unflatten(settings: tuple[Any, ...], children: Iterable[Any]) -> Struct:
+            node = object.__new__(cls)
+            node.__dict__.update(zip(names, (*children, *settings), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxrl_tree.core import masked
-from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import masked
+from jaxrl_tree.core.xla.masked import read, write
 
 T = TypeVar("T")
 Index = Int[Array, ""]

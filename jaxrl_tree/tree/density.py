@@ -14,9 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl_tree.core import checks, linalg
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, all_finite
-from jaxrl_tree.core.slots import each, once, rank
+from jaxrl_tree.core.xla.masked import each, once, rank, read, write
 
 MAX_NUMBERS = 2**28  # in the nodes and points together: 1 GB
 _FLOOR = 1e-4  # the least variance of a node
@@ -137,31 +136,14 @@ def log_prob(tree: Density, point: Float[ArrayLike, " d"]) -> Float[Array, ""]:
     return each(tree.is_leaf, add, jnp.full((), -jnp.inf, float))
 
 
-def search(
-    tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int, descend: bool = False
-) -> Float[Array, " nodes"]:
-    """The log posterior, up to a constant, of the `beam` best leaves; minus infinity at all other nodes.
-
-    With `descend`, only the children of the `beam` best nodes of each level are scored, not every leaf.
-    """
-    indices = jnp.arange(len(tree.child))
+def search(tree: Density, log_likelihood: Callable[[Gaussian], Array], beam: int) -> Float[Array, " nodes"]:
+    """The log posterior, up to a constant, of the `beam` best leaves; minus infinity at all other nodes."""
 
     def score(i: Array, scores: Array) -> Array:
         return write(scores, jnp.log(read(tree.share, i)) + log_likelihood(read(tree.nodes, i)), i)
 
-    def deepen(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        due, scores = carry
-        scores = each(due, score, scores)
-        kept = (rank(scores) < beam) & (scores > -jnp.inf)
-        parents = kept & (tree.child > 0)
-
-        def children(parent: Array, due: Array) -> Array:
-            return due | ((indices + 1) // 2 == (read(tree.child, parent) + 1) // 2)
-
-        return each(parents, children, jnp.zeros_like(due)), jnp.where(kept & ~parents, scores, -jnp.inf)
-
-    due = (indices == 0) & (tree.count > 0) if descend else tree.is_leaf
-    return lax.while_loop(lambda carry: carry[0].any(), deepen, (due, jnp.full(len(due), -jnp.inf, float)))[1]
+    scores = each(tree.is_leaf, score, jnp.full(len(tree.child), -jnp.inf, float))
+    return jnp.where((rank(scores) < beam) & (scores > -jnp.inf), scores, -jnp.inf)
 
 
 def _is_nearer_second(points: Float[Array, "*batch d"], means: Float[Array, "2 d"]) -> Bool[Array, "*batch"]:

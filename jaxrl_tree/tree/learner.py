@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_tree.core import checks
 from jaxrl_tree.core.calibration import Calibration
-from jaxrl_tree.core.masked import read
 from jaxrl_tree.core.pytree import Struct, all_finite, static
+from jaxrl_tree.core.xla.masked import read
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.rule import Candidates, Choice, Nodes

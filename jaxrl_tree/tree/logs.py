@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxrl_tree.core import checks, fusion
+from jaxrl_tree.core import checks
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.learner import Decision, Info, State, update
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxrl_tree.core import masked
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import Struct, select
+from jaxrl_tree.core.xla import masked
+from jaxrl_tree.core.xla.masked import read, write
 from jaxrl_tree.tree.branches import Branches, Flag, Index
 from jaxrl_tree.tree.rule import (
     STIMULUS_SD,

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_tree.core import fusion, loop
+from jaxrl_tree.core import loop
 from jaxrl_tree.core.loop import Record
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import fusion
 
 
 class Row(Struct):

@@ -54,12 +54,9 @@ def test_equal_points_make_one_sound_leaf():
     np.testing.assert_allclose(tree.nodes.mean[0], CENTRES[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("descend", [False, True])
-def test_search_finds_the_leaf_that_explains_a_point(descend):
+def test_search_finds_the_leaf_that_explains_a_point():
     tree = filled(clusters(0))
-    found = jax.vmap(lambda point: density.search(tree, lambda node: node.log_prob(point), 2, descend))(
-        CENTRES
-    )
+    found = jax.vmap(lambda point: density.search(tree, lambda node: node.log_prob(point), 2))(CENTRES)
     assert ((found > -jnp.inf).sum(1) == 2).all()
     np.testing.assert_allclose(tree.nodes.mean[found.argmax(1)], CENTRES, atol=0.15)
 

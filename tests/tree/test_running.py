@@ -8,7 +8,8 @@ import pytest
 
 import jaxrl_tree
 from jaxrl_tree import Record, tree
-from jaxrl_tree.core import fusion
+from jaxrl_tree.core import device
+from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.tasks import bandits
 
 KEYS = jax.random.split(jax.random.key(1000), 8)
@@ -43,7 +44,7 @@ def test_a_users_vmap_is_one_kernel_that_never_copies_the_tree(sine):
         jax.jit(jax.vmap(lambda key: tree.train(config, key, sine.task, 20_000)[1])).lower(keys).compile()
     )
     np.testing.assert_allclose(compiled(keys).response[0, :400], history.response[:400], atol=2e-3)
-    if not fusion.on_cpu():
+    if not device.on_cpu():
         return
     blocks = {block.split()[0]: block for block in compiled.as_text().split("\n\n") if block.strip()}
 
@@ -71,7 +72,7 @@ def test_results_are_the_same_with_fusion_off_and_as_one_masked_program(sine, mo
     first = jax.tree.map(lambda x: x[:400], history)
     assert_same_run(tree.train(config.replace(fuse=False), keys[0], sine.task, 400)[1], first)
 
-    monkeypatch.setattr(fusion, "on_cpu", lambda: False)
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
     batched = jax.jit(
         jax.vmap(lambda key: tree.train(config.replace(depth=3), key, sine.task, 400)[1])
     ).trace(keys)

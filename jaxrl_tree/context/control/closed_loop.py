@@ -12,8 +12,9 @@ from jaxrl_tree.context import discerner
 from jaxrl_tree.context.control import observer
 from jaxrl_tree.context.control.controller import Controller, policy
 from jaxrl_tree.context.control.plant import Plant
-from jaxrl_tree.core import checks, fusion, loop
+from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.dhp.problem import Action, conform, ravel
 
 _START, _CONTEXT, _SENSOR = range(3)  # tags of the random streams

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl_tree.core import linalg, masked, sketch
+from jaxrl_tree.core import linalg, sketch
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.masked import read, write
+from jaxrl_tree.core.xla import masked
+from jaxrl_tree.core.xla.masked import read, write
 from jaxrl_tree.tree.branches import Branches, Flag, Index
 from jaxrl_tree.tree.default import cells, experts
 from jaxrl_tree.tree.default.cells import Cell, Evidence, Window

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxrl_tree.core import linalg, masked, sketch
+from jaxrl_tree.core import linalg, sketch
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.masked import read, write
 from jaxrl_tree.core.pytree import select
+from jaxrl_tree.core.xla import masked
+from jaxrl_tree.core.xla.masked import read, write
 from jaxrl_tree.tree.branches import Flag, Index
 from jaxrl_tree.tree.default import experts
 from jaxrl_tree.tree.default import nodes as structure

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxrl_tree.core import fusion
+from jaxrl_tree.core import device
+from jaxrl_tree.core.xla import fusion
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
 
 def when(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
     """`body(carry)`, which must change nothing unless `condition`."""
-    if not fusion.on_cpu():
+    if not device.on_cpu():
         return body(carry)
     # A loop of zero or one rounds updates its carry in place, where `cond` would copy it.
     rounds = _any_member(condition).astype(jnp.int32)
@@ -72,6 +73,33 @@ def when(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
 
 def walk(going: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], carry: T, most: int) -> T:
     """Repeat `body` while `going`, which lasts at most `most` rounds. After that it must change nothing."""
-    if not fusion.on_cpu():
+    if not device.on_cpu():
         return lax.fori_loop(0, most, lambda _, carry: body(carry), carry)
     return lax.while_loop(lambda carry: _any_member(going(carry)), body, carry)
+
+
+def each(chosen: Bool[Array, " n"], body: Callable[[Array, T], T], carry: T) -> T:
+    """`carry = body(i, carry)` for each chosen i, in order."""
+
+    def visit(state: tuple[Array, T]) -> tuple[Array, T]:
+        left, carry = state
+        index = jnp.argmax(left).astype(jnp.int32)
+        return left & (jnp.arange(len(left)) != index), body(index, carry)
+
+    return lax.while_loop(lambda state: state[0].any(), visit, (chosen, carry))[1]
+
+
+def once(condition: Bool[Array, ""], body: Callable[[T], T], carry: T) -> T:
+    """`body(carry)` in place, if the condition holds. Unlike in `when`, it need not mask itself."""
+    return lax.while_loop(lambda s: s[0], lambda s: (jnp.asarray(False), body(s[1])), (condition, carry))[1]
+
+
+def rank(keys: Float[Array, " n"]) -> Int[Array, " n"]:
+    """Each entry's place from the largest down, without a sort. Ties go to the first."""
+    index = jnp.arange(len(keys))
+
+    def count(i: Array, places: Array) -> Array:
+        key = read(keys, i)
+        return places + ((key > keys) | ((key == keys) & (i < index))).astype(jnp.int32)
+
+    return each(keys > -jnp.inf, count, jnp.zeros(len(keys), jnp.int32))

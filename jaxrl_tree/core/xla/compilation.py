@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast
 import jax
 from jax import lax
 
-from jaxrl_tree.core import checks, fusion
+from jaxrl_tree.core import checks
+from jaxrl_tree.core.xla import fusion
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ def quick_jit(function: F, **arguments: Any) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not fusion.on_cpu() or checks.is_traced(lax.iota("int32", 1)):
+        if not fusion.enabled() or checks.is_traced(lax.iota("int32", 1)):
             return nested(*args, **kwargs)
         return outermost[not jax.config.read("jax_disable_most_optimizations")](*args, **kwargs)
 

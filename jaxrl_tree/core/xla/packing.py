@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_tree.core import fusion
+from jaxrl_tree.core.xla import fusion
 
 _SMALL = 16_384  # larger leaves stay apart, so that they can be updated in place
 

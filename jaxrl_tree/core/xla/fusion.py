@@ -16,9 +16,11 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from jaxrl_tree.core import device, linalg
+
 T = TypeVar("T")
 
-LARGE = 4096  # XLA hands a reduction over this many elements to a library
+_ENABLED = jax.make_user_context(True)  # `jit` knows of it, so no program outlives the switch
 
 _FUSIBLE = frozenset(
     """
@@ -35,9 +37,17 @@ _FUSIBLE = frozenset(
 )
 
 
-def on_cpu() -> bool:
-    """Whether programs are built for a CPU. Either form gives the right result on any device."""
-    return jax.default_backend() == "cpu"
+def set_fusion(enabled: bool) -> None:
+    """Turn XLA's hints on or off for every learner, from the next call on. They are on at first.
+
+    Turn them off if a new XLA refuses them. Runs then agree up to rounding, and are far slower on a CPU.
+    """
+    _ENABLED.set_global(bool(enabled))
+
+
+def enabled() -> bool:
+    """Whether programs get the hints."""
+    return _ENABLED.value and device.on_cpu()
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
@@ -51,7 +61,7 @@ def _fusible(equation: core.JaxprEqn) -> bool:
     name, shapes = equation.primitive.name, [getattr(v.aval, "shape", ()) for v in equation.invars]
     if name == "dot_general":  # products with a vector need no library call
         return min(map(len, shapes)) == 1 and max(map(math.prod, shapes)) <= 512 * 512
-    if name.startswith("reduce_") and math.prod(shapes[0]) >= LARGE:
+    if name.startswith("reduce_") and math.prod(shapes[0]) >= linalg.LARGE:
         return False
     return name in _FUSIBLE
 
@@ -67,7 +77,7 @@ def materialise(values: T) -> T:
     XLA would otherwise repeat a cheap look-up wherever its result is used, even after the table was written
     to, and keep a copy of the whole table for that. JAX 0.10 drops barriers before it fuses; a call stays.
     """
-    if not on_cpu():
+    if not enabled():
         return values
     return set_xla_metadata(_barrier(values), inlineable="false")
 
@@ -92,7 +102,7 @@ def one_kernel(function: Callable[..., T], *arguments: Any) -> T:
         split = len(program.consts)
         return jax.core.eval_jaxpr(program.jaxpr, list(operands[:split]), *operands[split:])
 
-    fuse = on_cpu() and not obstacles(program.jaxpr) and all(map(jnp.size, operands))
+    fuse = enabled() and not obstacles(program.jaxpr) and all(map(jnp.size, operands))
     outputs = _kernel(evaluate)(*operands) if fuse else evaluate(*operands)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
