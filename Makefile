@@ -2,16 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python -m
+# gymnax holds JAX back. To test the newest JAX, set EXTRAS= in a new environment.
+EXTRAS ?= gymnax
 # The folder with cpu_act.csv, kin8nm.csv and cascaded_tanks.csv, if you have them. The results pages credit them.
 DATA ?= data
 
-.PHONY: demo test lint bench reproduce
+.PHONY: demo test seeds lint bench reproduce
 
 demo: $(VENV)/.experiments
 	$(RUN) experiments.demo
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(addprefix $(VENV)/.,$(EXTRAS))
 	$(RUN) pytest -q -n auto --dist worksteal $(ARGS)
+
+# The tests again on other seeds. Run it after adding or changing a test of a learned result.
+seeds:
+	for seed in 1 2 3 4; do SEED=$$seed $(MAKE) test ARGS='-m "not examples" $(ARGS)' || exit; done
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(RUN) ruff check .

@@ -137,7 +137,8 @@ def gmr() -> Rows:
     """Condition and sample the 32 leaves of one tree. Ours is a jitted batch, and gives the density too."""
     config, key = tree.Config.paper(1, [-1.5], [1.5], depth=5), jax.random.key(0)
     state, history = tree.train(config, key, bandits.make("sine", key).task, STEPS)
-    masses, joint = np.asarray(config.rule.masses(state.nodes), float), state.nodes.joint
+    weights, joint = tree.distribution.gaussians(config, state)
+    masses = np.asarray(weights, float)
     used = masses > 0
     means, covariances = (np.asarray(x, float)[used] for x in (joint.mean, joint.covariance))
     model = checks.optional("gmr", "peers").GMM(used.sum(), masses[used] / masses.sum(), means, covariances)

@@ -27,7 +27,7 @@ class Flags(_report.Flags):
     tasks: tuple[str, ...] = ("40 biases", "all weights")
     """The families to compare on."""
     hundreds: bool = True
-    """Also compare descending the tree with scoring every leaf, on 256 contexts and 4 seeds."""
+    """Also compare 16 leaves with 256, on 256 contexts and 4 seeds."""
 
 
 def ekf(key: PRNGKeyArray, family: context.Family, fitted: bool) -> context.Discerner:
@@ -119,7 +119,7 @@ def hundreds(key: PRNGKeyArray) -> dict[str, dict[str, tuple[Array, float]]]:
         big = context.remember(context.forget(trained.replace(rule=many)), jnp.tile(contexts, (2, 1)))
         methods = {
             "16 leaves": context.remember(context.forget(trained), contexts),
-            "256 leaves, all scored": big,
+            "256 leaves": big,
         }
         results[f"256 {kind}"] = {name: examine(method, exam_key, family) for name, method in methods.items()}
     return results

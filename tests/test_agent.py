@@ -4,6 +4,7 @@ import pytest
 
 import jaxrl_tree
 from jaxrl_tree import Agent, tree
+from tests import seeds
 
 CONFIG = tree.Config.create(1, [-1.5], [1.5])
 
@@ -14,7 +15,7 @@ def reward(x, y):
 
 def operate(agent, steps, seed):
     """A tenth of the rewards never come, and the others come in a random order."""
-    rng, waiting, responses, rewards = np.random.default_rng(seed), [], [], []
+    rng, waiting, responses, rewards = seeds.rng(seed), [], [], []
     for x in rng.uniform(-1, 1, steps):
         ticket, y = agent.ask([x])
         responses.append(y)
@@ -27,7 +28,7 @@ def operate(agent, steps, seed):
 
 
 def test_it_learns_from_late_shuffled_and_missing_rewards():
-    agent = Agent(CONFIG, seed=1000, max_pending=300, log=True)
+    agent = Agent(CONFIG, seed=seeds.seed(), max_pending=300, log=True)
     responses, rewards = operate(agent, 5000, 0)
     assert rewards[-500:].mean() > 0.93
     assert np.abs(responses).max() <= 1.5

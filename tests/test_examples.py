@@ -1,7 +1,9 @@
 """Every experiment runs at a tiny size, and every page's Python runs as written."""
 
+import collections
 import importlib
 import json
+import operator
 import os
 import re
 import subprocess
@@ -17,10 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def python(*arguments, folder):
-    environment = os.environ | {
-        "JAX_COMPILATION_CACHE_DIR": str(ROOT / ".cache" / "jax"),
-        "MPLBACKEND": "agg",
-    }
+    environment = os.environ | {"MPLBACKEND": "agg"}
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -52,9 +51,41 @@ def test_links_lead_somewhere():
     assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
 
 
+def listed():
+    """The names in the first column of each of the reference's tables, by the package that they are in."""
+    names = collections.defaultdict(set)
+    for heading, body in re.findall(
+        r"^## (`.*)\n((?:(?!## ).*\n)*)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE
+    ):
+        for cell in re.findall(r"^\| (`.*?) \|", body, re.MULTILINE):
+            names[heading.strip("`")] |= set(re.findall(r"`([\w.]+)", cell))
+    return names
+
+
 @pytest.mark.parametrize(
-    "package", ["", ".tree", ".dhp", ".context", ".context.control", ".stats", ".sweep", ".tasks"]
+    "package",
+    [
+        "jaxrl_tree",
+        "tree",
+        "dhp",
+        "context",
+        "context.control",
+        "stats",
+        "sweep",
+        "tasks",
+        "baselines",
+        "plot",
+    ],
 )
-def test_the_reference_names_every_export(package):
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    assert set(importlib.import_module(f"jaxrl_tree{package}").__all__) <= words
+def test_the_reference_lists_every_export_and_nothing_that_is_gone(package):
+    module = importlib.import_module(package if package == "jaxrl_tree" else f"jaxrl_tree.{package}")
+    names = listed()[package]
+    for name in names:
+        operator.attrgetter(name)(module)
+    with_sections = {name for name in module.__all__ if {name, f"{package}.{name}"} & listed().keys()}
+    assert set(module.__all__) - with_sections <= {name.partition(".")[0] for name in names}
+
+
+def test_the_controllers_guide_has_no_example_that_is_left_out():
+    page = ROOT / "docs" / "control.md"
+    assert "```py\n" not in page.read_text() and "control.observe" in code(page)

@@ -1,17 +1,29 @@
-"""Files that a release wrote still open. `python tests/test_saved.py` writes any that are missing."""
+"""Files that any release wrote open whole, and give the answers that they gave.
 
+`python -m tests.test_saved` writes the present format's folder, with those answers. It replaces no file.
+"""
+
+import functools
+import json
+import subprocess
+import sys
 from pathlib import Path
 
+import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxrl_tree
-from jaxrl_tree import Agent, context, dhp, store, tree
+from jaxrl_tree import Agent, context, dhp, store, sweep, tree
+from jaxrl_tree.baselines import filters
 from jaxrl_tree.context import control
 
-FOLDER = Path(__file__).parent / "saved" / "1"
+SAVED = Path(__file__).parent / "saved"
+VERSIONS = pytest.mark.parametrize("version", range(1, store.VERSION + 1))
 KEY = jax.random.key(0)
 
 TREES = {
@@ -22,7 +34,13 @@ TASK = tree.Task(
     lambda key, step: 2 * (jax.random.uniform(key, (1,)),),
     lambda key, x, y: jnp.exp(-20 * (y[0] - x[0]) ** 2),
 )
+WIDE = tree.Config.create(2, [-2.0, -1.0], [2.0, 3.0], depth=3)
+BOWL = tree.Task(
+    lambda key, step: 2 * (jax.random.uniform(key, (2,)),),
+    lambda key, x, y: -((y - jnp.sin(4 * x)) ** 2).sum(),
+)
 DHP = dhp.Config.create(discount=1.0, hidden=())
+MOMENTUM = dhp.Config.paper(hidden=(3,), num_steps=40, batch=4, optimiser=lambda rate: optax.sgd(rate, 0.9))
 PROBLEM = dhp.Problem(
     lambda key, x, u: x + u, lambda x, u, _: x**2 + u**2, lambda key: jax.random.normal(key, (1,)), 1
 )
@@ -38,17 +56,100 @@ PLANT = control.Plant(
     action_dim=1,
     noise=0.01,
 )
+XS = jnp.linspace(0.5, 1.5, 30)
+GRID = jnp.linspace(0.03, 0.97, 9)
+SETTINGS = {"rate": [0.1, 0.5], "mode": ["sin", "cos"]}
+BASELINES = "sgd", "adam", "gauss_newton", "ekf"
 
 
 def trained_tree(name):
     return {name: tree.train(TREES[name], KEY, TASK, 3000)[0]}
 
 
+def tree_answers(config, state, xs):
+    def at(x):
+        return {
+            "greedy": tree.greedy(config, state, x),
+            "coarse": tree.greedy(config, state, x, depth=1),
+            "novelty": tree.novelty(config, state, x),
+        }
+
+    return jax.vmap(at)(xs) | {"leaves": state.leaves, "step": state.step}
+
+
+def paper_answers(state):
+    config = TREES["tree-paper"]
+    return tree_answers(config, state, GRID[:, None]) | {
+        "density": tree.log_prob(config, state, [0.4], [0.45]),
+        "onward": tree.run(config, state, KEY, TASK, 20)[1].response,
+    }
+
+
+def mixed(name):
+    """The package's types inside a user's containers, and a batch of trees."""
+    states, history = jax.vmap(lambda key: tree.train(WIDE, key, BOWL, 6000, record=tree.Record(2000)))(
+        jax.random.split(KEY)
+    )
+    log = tree.Log.create(GRID[:, None], GRID[:, None], GRID, GRID)
+    return {name: {"runs": [WIDE, states], "it's [odd]": (history, log), "paper": TREES["tree-paper"]}}
+
+
+def mixed_answers(saved):
+    (config, states), (history, log) = saved["runs"], saved["it's [odd]"]
+    xs = jnp.stack([GRID, GRID[::-1] ** 2], 1)
+    answers = jax.vmap(lambda state: tree_answers(config, state, xs))(states)
+    return answers | {"history": history.reward, "log": log.log_prob, "high": saved["paper"].high}
+
+
 def trained_context(name):
     state = context.train(CONTEXTS[name], KEY, FAMILY)[0]
-    xs = jnp.linspace(0.5, 1.5, 30)
-    belief = context.track(state.discerner, context.prior(state.discerner), xs, 2.5 * xs)[0]
+    belief = context.track(state.discerner, context.prior(state.discerner), XS, 2.5 * XS)[0]
     return {name: state, f"{name}-discerner": state.discerner, f"{name}-belief": belief}
+
+
+def context_answers(name, state, belief, discerner):
+    ys = jnp.where(jnp.arange(30) < 10, 2.5, 1.2) * XS
+    return {
+        "guesses": context.track(discerner, belief, XS, ys)[1],
+        "onward": context.update(CONTEXTS[name], state, KEY, FAMILY)[1].error,
+    }
+
+
+def network_family(key):
+    """Fixed weights of equal shapes: two bound by `from_flax`, and two closed over."""
+    network = nn.Sequential([nn.Dense(2), jnp.tanh, nn.Dense(2)])
+    inner, params = context.from_flax(network, network.init(key, jnp.zeros(2)), lambda path: "bias" in path)
+    stretch, shift = np.array([2.0, 3.0]), jax.random.normal(key, (2,))
+    return context.Family(
+        jax.tree_util.Partial(lambda inner, p, x: inner(p, stretch * x) + shift, inner),
+        lambda key: dict(zip(params, jax.random.normal(key, (2, 2)), strict=True)),
+        lambda key: jax.random.normal(key, (2,)),
+        noise=0.1,
+    )
+
+
+def baselines(name):
+    family, saved = network_family(KEY), {}
+    for kind in BASELINES:
+        discerner = getattr(filters, kind)(KEY, family)
+        xs = jnp.stack([XS, -XS], 1)
+        saved[kind] = discerner, context.track(discerner, context.prior(discerner), xs, jnp.sin(xs))[0]
+    return {name: saved}
+
+
+def baseline_answers(saved):
+    beliefs = {kind: context.observe(*saved[kind], jnp.ones(2), jnp.zeros(2))[0] for kind in BASELINES}
+    return {kind: jnp.stack(list(belief.params.values())) for kind, belief in beliefs.items()}
+
+
+def dhp_answers(config, state):
+    s = jnp.array([0.7])
+    onward = dhp.update(config, state, KEY, PROBLEM)[0]
+    return {
+        "policy": dhp.policy(config, state, PROBLEM, s),
+        "costate": dhp.costate(config, state, PROBLEM, s),
+        "onward": dhp.policy(config, onward, PROBLEM, s),
+    }
 
 
 def trained_controller(name):
@@ -56,58 +157,140 @@ def trained_controller(name):
     return {name: controller, f"{name}-estimate": control.start(controller, PLANT, jnp.ones(1))}
 
 
-MAKERS = {
-    **dict.fromkeys(TREES, trained_tree),
-    **dict.fromkeys(CONTEXTS, trained_context),
-    "dhp": lambda name: {name: dhp.train(DHP, KEY, PROBLEM)[0]},
-    "controller": trained_controller,
+def controller_answers(controller, estimate):
+    action = control.act(controller, PLANT, estimate)
+    estimate = control.observe(controller, PLANT, estimate, action, 1 + 0.12 * action)
+    return {"action": action, "guess": estimate.belief.params, "state": estimate.filtered.state}
+
+
+KINDS = {
+    "tree": (trained_tree, lambda state: tree_answers(TREES["tree"], state, GRID[:, None])),
+    "tree-paper": (trained_tree, paper_answers),
+    "mixed": (mixed, mixed_answers),
+    **{name: (trained_context, lambda *saved, name=name: context_answers(name, *saved)) for name in CONTEXTS},
+    "baselines": (baselines, baseline_answers),
+    "dhp": (lambda name: {name: dhp.train(DHP, KEY, PROBLEM)[0]}, lambda state: dhp_answers(DHP, state)),
+    "dhp-halfway": (
+        lambda name: {name: dhp.run(MOMENTUM, dhp.init(MOMENTUM, KEY, PROBLEM), KEY, PROBLEM, 10)[0]},
+        lambda state: dhp_answers(MOMENTUM, state),
+    ),
+    "controller": (trained_controller, controller_answers),
 }
 
 
-def opened(kind):
-    """Everything of one kind, after checking that nothing in its files was left out or changed."""
-    likes = jax.eval_shape(lambda: MAKERS[kind](kind))
-    loaded = {name: jaxrl_tree.load(FOLDER / f"{name}.safetensors", like) for name, like in likes.items()}
-    for name, value in loaded.items():
-        np.testing.assert_equal(store.flatten(value), store.read(FOLDER / f"{name}.safetensors")[0])
-    return loaded
+def walk(key, rate, mode):
+    return {"end": getattr(jnp, mode)(rate) + jax.random.normal(key), "path": rate * jnp.arange(3.0)}
 
 
-@pytest.mark.parametrize("kind", TREES)
-def test_a_tree_still_knows_the_identity(kind):
-    assert tree.greedy(TREES[kind], opened(kind)[kind], [0.7])[0] == pytest.approx(0.7, abs=0.05)
+def path(version, name):
+    return SAVED / str(version) / f"{name}.safetensors"
 
 
-@pytest.mark.parametrize("kind", CONTEXTS)
-def test_a_discerner_and_its_belief_go_on(kind):
-    loaded = opened(kind)
-    belief, _ = context.observe(loaded[f"{kind}-discerner"], loaded[f"{kind}-belief"], 1.0, 2.5)
-    assert belief.params == pytest.approx(2.5, abs=0.02)
+@functools.cache
+def opened(version, kind):
+    likes = jax.eval_shape(lambda: KINDS[kind][0](kind))
+    return {name: jaxrl_tree.load(path(version, name), like) for name, like in likes.items()}
 
 
-def test_a_dhp_policy_is_still_riccatis():
-    assert dhp.policy(DHP, opened("dhp")["dhp"], PROBLEM, jnp.ones(1))[0] == pytest.approx(-0.618, abs=0.01)
+def answers(version, kind):
+    found = KINDS[kind][1](*opened(version, kind).values())
+    return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
-def test_a_controller_still_steers_back():
-    loaded = opened("controller")
-    assert control.act(loaded["controller"], PLANT, loaded["controller-estimate"])[0] < -1
+@VERSIONS
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_open_whole_and_give_the_answers_that_they_gave(version, kind):
+    for name, value in opened(version, kind).items():
+        held = np.concatenate([x.ravel() for x in store.flatten(value).values()])
+        lost = [
+            field for field, x in store.read(path(version, name))[0].items() if not np.isin(x, held).all()
+        ]
+        assert not lost
+    expected, found = (
+        json.loads((SAVED / str(version) / "answers.json").read_text())[kind],
+        answers(version, kind),
+    )
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-3, atol=1e-4, err_msg=name)
 
 
-def test_an_agent_keeps_its_tickets_and_log():
-    agent = Agent.load(FOLDER / "agent.safetensors")
+@VERSIONS
+@pytest.mark.parametrize(
+    "name",
+    "tree tree-paper dhp dhp-halfway context-belief context-paper-belief controller-estimate".split(),  # noqa: SIM905
+)
+def test_a_file_with_no_function_of_the_users_needs_no_like(version, name):
+    kind = name if name in KINDS else name.rpartition("-")[0]
+    chex.assert_trees_all_equal(
+        jaxrl_tree.load(path(version, name)), opened(version, kind)[name], strict=True
+    )
+
+
+@VERSIONS
+def test_the_packages_types_are_rebuilt_inside_a_users_containers(version):
+    found = mixed_answers(jaxrl_tree.load(path(version, "mixed")))
+    assert {name: np.asarray(x).tolist() for name, x in found.items()} == answers(version, "mixed")
+
+
+@VERSIONS
+@pytest.mark.parametrize("name", ["context-discerner", "controller", "baselines"])
+def test_a_file_with_a_model_asks_for_like(version, name):
+    with pytest.raises(ValueError, match="needs like="):
+        jaxrl_tree.load(path(version, name))
+
+
+@VERSIONS
+def test_an_agent_keeps_its_tickets_and_log_and_goes_on(version):
+    agent = Agent.load(path(version, "agent"))
     assert (agent.pending, agent.expired, agent.state.step) == ([2, 3], 1, 3001)
     assert agent.log.reward.tolist() == [0.25]
+    agent.tell(2, 0.9)
+    assert (agent.ask([0.5])[0], agent.state.step) == (4, 3002)
     assert tree.greedy(agent.config, agent.state, [0.7])[0] == pytest.approx(0.7, abs=0.05)
+    with pytest.raises(ValueError, match=r"open it with Agent\.load"):
+        jaxrl_tree.load(path(version, "agent"))
+
+
+@VERSIONS
+def test_a_sweep_opens_without_its_function(version):
+    folder, expected = SAVED / str(version) / "sweep", sweep.run(walk, 2, SETTINGS, progress=False)
+    bare, shaped = sweep.load(folder), sweep.load(folder, like=walk(KEY, 0.1, "sin"))
+    assert bare.axes == shaped.axes == expected.axes
+    chex.assert_trees_all_close(shaped.values, expected.values, atol=1e-6)
+    chex.assert_trees_all_equal(jax.tree.leaves(bare.values), jax.tree.leaves(shaped.values))
+
+
+@VERSIONS
+def test_a_controller_loads_in_a_fresh_process(version):
+    script = f"""
+import jaxrl_tree
+from tests.test_saved import KEY, PLANT, control, jnp
+
+like = control.init(control.Config.create(), KEY, PLANT).controller
+controller = jaxrl_tree.load({str(path(version, "controller"))!r}, like)
+print(control.act(controller, PLANT, control.start(controller, PLANT, jnp.ones(1)))[0])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=SAVED.parents[1])
+    expected = json.loads((SAVED / str(version) / "answers.json").read_text())["controller"]["action"]
+    assert [float(printed)] == pytest.approx(expected, rel=1e-3)
+
+
+def write(version):
+    for kind, (make, _) in KINDS.items():
+        if not path(version, kind).exists():
+            for name, value in make(kind).items():
+                jaxrl_tree.save(path(version, name), value)
+    if not path(version, "agent").exists():
+        agent = Agent(TREES["tree"], seed=1, state=opened(version, "tree")["tree"], max_pending=3, log=True)
+        tickets = [agent.ask([x])[0] for x in (0.1, 0.2, 0.3, 0.4)]
+        agent.tell(tickets[1], 0.25)
+        agent.save(path(version, "agent"))
+    if not (folder := SAVED / str(version) / "sweep").exists():
+        sweep.run(walk, 2, SETTINGS, folder=folder, chunk=4)
+    if not (file := SAVED / str(version) / "answers.json").exists():
+        file.write_text(json.dumps({kind: answers(version, kind) for kind in KINDS}) + "\n")
 
 
 if __name__ == "__main__":
-    for kind, make in MAKERS.items():
-        if not (FOLDER / f"{kind}.safetensors").exists():
-            for name, value in make(kind).items():
-                jaxrl_tree.save(FOLDER / f"{name}.safetensors", value)
-    if not (FOLDER / "agent.safetensors").exists():
-        agent = Agent(TREES["tree"], seed=1, state=opened("tree")["tree"], max_pending=3, log=True)
-        tickets = [agent.ask([x])[0] for x in (0.1, 0.2, 0.3, 0.4)]
-        agent.tell(tickets[1], 0.25)
-        agent.save(FOLDER / "agent.safetensors")
+    write(store.VERSION)

@@ -1,14 +1,18 @@
 import os
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
-from jaxrl_tree import store
+from jaxrl_tree import dhp, store, tasks, tree
+from jaxrl_tree.context import control
 from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.store import kinds, migrations
 
 
 class Toy(Struct):
@@ -26,8 +30,9 @@ def path(tmp_path):
     return tmp_path / "toy"
 
 
-def test_every_kind_of_leaf_comes_back_bit_for_bit(tmp_path):
-    def tree(seed):
+@pytest.mark.parametrize("with_like", [True, False])
+def test_every_kind_of_leaf_comes_back_bit_for_bit(tmp_path, with_like):
+    def mixed(seed):
         x = np.random.default_rng(seed).normal(size=(3, 4))
         return {
             "transposed": x.T,
@@ -35,14 +40,15 @@ def test_every_kind_of_leaf_comes_back_bit_for_bit(tmp_path):
             "half": jnp.asarray(x, jnp.bfloat16),
             "odd": jnp.array([np.nan, -0.0, np.inf]) * seed,
             "key": jax.random.split(jax.random.key(seed)),
+            "empty": ({}, [], {3: x[0], 4: None}),
             "python": (seed, seed / 3, seed == 1),
         }
 
-    store.save(tmp_path / "new" / "folder" / "file", tree(1))
-    loaded = store.load(tmp_path / "new" / "folder" / "file", like=tree(2))
-    assert jax.tree.map(type, loaded) == jax.tree.map(type, tree(1))
-    assert (loaded["key"] == tree(1)["key"]).all()
-    for got, expected in zip(store.flatten(loaded).values(), store.flatten(tree(1)).values(), strict=True):
+    store.save(tmp_path / "new" / "folder" / "file", mixed(1))
+    loaded = store.load(tmp_path / "new" / "folder" / "file", like=mixed(2) if with_like else None)
+    assert jax.tree.map(type, loaded) == jax.tree.map(type, mixed(1))
+    assert (loaded["key"] == mixed(1)["key"]).all()
+    for got, expected in zip(store.flatten(loaded).values(), store.flatten(mixed(1)).values(), strict=True):
         assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
 
 
@@ -72,7 +78,7 @@ def test_a_mismatch_names_both_sides(path, like, message):
         (lambda data: data[:40], "truncated"),
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:-1] + b"\x00", "damaged"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2, newer"),
+        (lambda data: data.replace(b'"version":"%d"' % store.VERSION, b'"version":"9"'), "version 9, newer"),
         (lambda data: pickle.dumps(list(range(9))), "not a jaxrl_tree file"),
         (lambda data: safetensors.numpy.save({"a": np.zeros(1)}), "not a jaxrl_tree file"),
     ],
@@ -104,10 +110,53 @@ def test_saving_again_keeps_links_and_permissions(path):
     assert (store.load(path, toy()).rows == 2).all()
 
 
-def test_several_trees_and_metadata_share_a_file(tmp_path):
-    store.write(
-        tmp_path / "f", store.flatten(toy(2, 1.0), "a") | store.flatten(toy(3), "ab"), {"n": [1, "x"]}
-    )
+def test_named_arrays_and_metadata_share_a_file(tmp_path):
+    store.write(tmp_path / "f", {"a": np.ones(2)}, {"n": [1, "x"]})
     arrays, about = store.read(tmp_path / "f")
-    assert about == {"n": [1, "x"]}
-    assert (store.restore(arrays, toy(2), "a").rows == 1).all()
+    assert (about, arrays["a"].tolist()) == ({"n": [1, "x"]}, [1, 1])
+    with pytest.raises(ValueError, match=r"does not hold a saved pytree.*store\.read"):
+        store.load(tmp_path / "f")
+
+
+def test_configs_need_no_like_even_with_the_packages_networks(tmp_path):
+    scheduled = control.with_networks(dhp.Config.paper(hidden=(3,)), tasks.cart_pole())
+    configs = [tree.Config.paper(2, [0.0], [1.0], depth=3), scheduled, control.Config.create()]
+    store.save(tmp_path / "configs", configs)
+    chex.assert_trees_all_equal(store.load(tmp_path / "configs"), configs, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (toy(), "state is a Toy, which is not one of the package's types"),
+        (
+            {"c": dhp.Config.create(optimiser=optax.sgd)},
+            r"state\['c'\].actor_optimiser.factory is a function",
+        ),
+    ],
+)
+def test_what_is_the_users_needs_like(tmp_path, value, cause):
+    store.save(tmp_path / "f", value)
+    with pytest.raises(ValueError, match=f"needs like=.*{cause}"):
+        store.load(tmp_path / "f")
+    chex.assert_trees_all_equal(store.load(tmp_path / "f", value), value)
+
+
+@pytest.mark.parametrize("kind", ["pathlib.Path", "agents.Agent", "dict"])
+def test_a_file_cannot_name_a_class_that_is_not_a_record_of_the_package(tmp_path, kind):
+    config = {"kind": "dhp.Optimiser", "static": {"factory": {"kind": kind, "fields": {}}}}
+    for outline in [config] + [{"kind": kind}] * (kind not in kinds.CONTAINERS):
+        store.write(tmp_path / "f", {}, {"outline": outline})
+        with pytest.raises(ValueError, match="needs like="):
+            store.load(tmp_path / "f")
+
+
+def test_float64_is_not_silently_rounded(tmp_path):
+    with jax.enable_x64():
+        store.save(tmp_path / "f", tree.Config.create(1, [0.0], [0.1]))
+    with pytest.raises(ValueError, match="float64, which JAX holds only with jax_enable_x64"):
+        store.load(tmp_path / "f")
+
+
+def test_every_earlier_version_has_its_step():
+    assert list(migrations.STEPS) == list(range(1, store.VERSION))

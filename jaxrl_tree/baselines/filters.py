@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxrl_tree import context
 from jaxrl_tree.context import Discerner, Family
 from jaxrl_tree.context.discerner import Opinion, guarded
-from jaxrl_tree.context.kalman import Scalar, downdate, eliminate
 from jaxrl_tree.context.model import Guess, Model, Outputs, measure
 from jaxrl_tree.core import checks, linalg
-from jaxrl_tree.core.pytree import Struct, select, static
+from jaxrl_tree.core.pytree import Struct, select
 from jaxrl_tree.core.xla.compilation import quick_jit
+from jaxrl_tree.filtering import kalman
+from jaxrl_tree.filtering.kalman import Moments, Projection, Scalar
 
 Grid = Mapping[str, Sequence[float]]
 
@@ -33,12 +34,10 @@ class _Rule(Struct):
     """What the baselines share.
 
     Attributes:
-        name: the class's, or `jit` would take two classes with equally many fields for the same.
         toward: a guess off any saddle at the mean context.
         offset: how far the first guess is from the mean context toward it.
     """
 
-    name: str = static()
     toward: Guess
     offset: Scalar
 
@@ -104,8 +103,8 @@ class GaussNewton(_Rule):
     def observe(self, model: Model, state: tuple[Guess], x: PyTree, y: Outputs) -> tuple[Any, Array]:
         (p,), (e, jacobian) = state, _linearise(model, state[0], x, y)
         damping = jnp.full_like(e, self.damping + self.relative * (e**2).mean() + 1e-6)
-        gains, whitened, _ = eliminate(jacobian, jacobian, e, damping)
-        return guarded(state, (model.confine(p - self.rate * linalg.matvec(gains.T, whitened), p),))
+        step = kalman.correction(Projection(jacobian, jacobian), -e, damping).step
+        return guarded(state, (model.confine(p + self.rate * step, p),))
 
 
 class EKF(_Rule):
@@ -142,27 +141,20 @@ class EKF(_Rule):
         (p, covariance, skipped), (first, broad, _) = state, self.start(model)
         noise = jnp.where(jnp.isfinite(y), model.noise**2 + self.floor + 1e-10, 0)
 
-        def forecast(p: Guess, covariance: Array) -> tuple[Array, ...]:
-            e, jacobian = _linearise(model, p, x, y)
-            return (
-                p,
-                covariance,
-                e,
-                jacobian,
-                model.by_rows(lambda row: linalg.matvec(covariance, row), jacobian),
-            )
+        def forecast(prior: Moments) -> tuple[Moments, Outputs, Projection]:
+            e, jacobian = _linearise(model, prior.mean, x, y)
+            return prior, e, model.project(prior.covariance, jacobian)
 
-        held = _, _, e, jacobian, cross = forecast(p, covariance)
-        surprised = (e**2).sum() > self.threshold * ((cross * jacobian).sum() + noise.sum())
+        held = _, e, projection = forecast(Moments(p, covariance))
+        surprised = (e**2).sum() > self.threshold * (projection.variance.sum() + noise.sum())
         skip = surprised & (skipped.astype(float) < self.patience)
-        reset = surprised & ~skip
-        p, covariance, e, jacobian, cross = lax.cond(
-            reset, lambda: forecast(p + self.pull * (first - p), broad), lambda: held
+        prior, e, projection = lax.cond(
+            surprised & ~skip, lambda: forecast(Moments(p + self.pull * (first - p), broad)), lambda: held
         )
         noise = jnp.where(jnp.isfinite(y), noise + self.relative * (e**2).mean(), 1)
-        gains, whitened, _ = eliminate(jacobian, cross, e, noise)
-        p = model.confine(p - linalg.matvec(gains.T, whitened), p)
-        new = p, downdate(covariance + self.process * self.covariance, gains)
+        posterior = kalman.update(prior, kalman.correction(projection, -e, noise))
+        p = model.confine(posterior.mean, prior.mean)
+        new = p, kalman.predict(posterior, self.process * self.covariance).covariance
         skip |= ~jnp.isfinite(p).all()
         return (*select(skip, state[:2], new), jnp.where(skip, skipped + 1, 0)), skip
 
@@ -242,9 +234,7 @@ def ekf(
             scale, scale
         )
     leaves = _checked(**settings, patience=patience, breadth=breadth, offset=offset)
-    return Discerner(
-        model, EKF("EKF", toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False)
-    )
+    return Discerner(model, EKF(toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False))
 
 
 def tune(
@@ -304,7 +294,7 @@ def _checked(**settings: float) -> dict[str, Array]:
 
 def _build(rule: type, key: PRNGKeyArray, family: Family, **settings: float) -> Discerner:
     model, toward = _measure(family, key)
-    return Discerner(model, rule(rule.__name__, toward, **_checked(**settings)), jnp.asarray(False))
+    return Discerner(model, rule(toward, **_checked(**settings)), jnp.asarray(False))
 
 
 def _linearise(model: Model, p: Guess, x: PyTree, y: Outputs) -> tuple[Outputs, Float[Array, "m n"]]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.discerner import Belief, Discerner, observe, prior
-from jaxrl_tree.context.model import ravel
+from jaxrl_tree.core.ravel import ravel
 from jaxrl_tree.tree import ClosedLoop
 
 

@@ -4,13 +4,14 @@ from typing import Any, Protocol
 
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxrl_tree.context.bank import Bank
+from jaxrl_tree.context.default import GaussianSum
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.gain import Gain
 from jaxrl_tree.context.model import Model, Outputs, Survey
-from jaxrl_tree.core import checks, loop
-from jaxrl_tree.core.pytree import Struct, static
-from jaxrl_tree.dhp.optimiser import ADAM, Factory, Optimiser
+from jaxrl_tree.core import checks
+from jaxrl_tree.core.pytree import static
+from jaxrl_tree.dhp.optimiser import Factory, adam
+from jaxrl_tree.dhp.trainer import Trainer
 
 MAX_LEAVES = 1024
 
@@ -38,21 +39,13 @@ class Trainable(Protocol):
         """The next state, and any cost besides its error."""
 
 
-class Config(Struct):
+class Config(Trainer):
     """Make one with `create` or `paper`, which describe the fields."""
 
     rule: Trainable
-    discount: Float[Array, ""]
     power: Float[Array, ""]
-    actor_optimiser: Optimiser
-    critic_optimiser: Optimiser
-    num_steps: int = static()
-    lookahead: int = static()
-    batch: int = static()
     episode_length: int = static()
     contexts: int | None = static()
-    hidden: tuple[int, ...] = static()
-    bootstrap: bool = static()
 
     @classmethod
     def create(
@@ -68,14 +61,14 @@ class Config(Struct):
         hidden: tuple[int, ...] = (16,),
         actor_rate: float | Array = 6e-3,
         critic_rate: float | Array = 1e-2,
-        optimiser: Factory = ADAM,
+        optimiser: Factory = adam,
         bootstrap: bool = True,
         leaves: int = 16,
         capacity: int = 256,
         beam: int = 16,
         rule: Trainable | None = None,
     ) -> "Config":
-        """The defaults: a bank of learned Kalman filters with a memory, trained by n-step DHP.
+        """The defaults: a Gaussian sum of learned Kalman filters with a memory, trained by n-step DHP.
 
         Args:
             discount: per observation, from 0 to 1.
@@ -93,27 +86,19 @@ class Config(Struct):
             leaves: of the memory's tree; 0 turns the memory off.
             capacity: the latest contexts that the memory keeps.
             beam: the most leaves that are tried after a jump.
-            rule: a discerner of your own, in place of the bank.
+            rule: a discerner of your own, in place of the default.
         """
-        if not isinstance(hidden, tuple | list):
-            raise ValueError(f"hidden must be a tuple of layer sizes, got {hidden!r}")
-        hidden = tuple(checks.integer("hidden", size) for size in hidden)
-        num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
+        shared = cls.checked(
+            discount, actor_rate, critic_rate, optimiser, num_steps, lookahead, batch, hidden, bootstrap
+        )
         leaves, beam = checks.integer("leaves", leaves, 0, MAX_LEAVES), checks.integer("beam", beam)
-        bank = Bank(hidden, leaves, checks.integer("capacity", capacity), beam)
+        default = GaussianSum(shared["hidden"], leaves, checks.integer("capacity", capacity), beam)
         return cls(
-            bank if rule is None else rule,
-            checks.setting("discount", discount, 0, 1),
-            checks.setting("power", power, 0, 1),
-            Optimiser.create(checks.setting("actor_rate", actor_rate), num_steps, factory=optimiser),
-            Optimiser.create(checks.setting("critic_rate", critic_rate), num_steps, factory=optimiser),
-            num_steps,
-            checks.integer("lookahead", lookahead),
-            checks.integer("batch", batch),
-            checks.integer("episode_length", episode_length, 2),
-            None if contexts is None else checks.integer("contexts", contexts, 2),
-            hidden,
-            bool(bootstrap),
+            **shared,
+            rule=default if rule is None else rule,
+            power=checks.setting("power", power, 0, 1),
+            episode_length=checks.integer("episode_length", episode_length, 2),
+            contexts=None if contexts is None else checks.integer("contexts", contexts, 2),
         )
 
     @classmethod

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxrl_tree.context.model import Guess, Model, Outputs, ravel
+from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla import fusion, masked
 
 
@@ -156,7 +157,7 @@ def _answer(discerner: Discerner, opinion: Opinion) -> tuple[PyTree, PyTree, Arr
     opinion = jax.tree.map(lambda x: jnp.where(discerner.diverged, jnp.nan, x), opinion)
     if opinion.variance is None:
         return model.params(opinion.mean), None, opinion.changed
-    std = model.program.params.unravel(model.scale * jnp.sqrt(jnp.maximum(opinion.variance, 0)))
+    std = unravel(model.scale * jnp.sqrt(jnp.maximum(opinion.variance, 0)), model.program.params.like)
     return model.params(opinion.mean), std, opinion.changed
 
 

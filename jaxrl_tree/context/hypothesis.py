@@ -1,25 +1,26 @@
 """One account of the present context: a learned filter that knows what else a large error can mean.
 
-Besides a jump, which is the bank's business, it may be a wild reading, which is set aside; a *slip*, a small
-move or a drift that the family did not foresee, for which P is widened as long as it lasts; or more noise
+Besides a jump, which is the bank's business, it may be a wild reading, which is set aside; a small move or a
+drift that the family did not foresee, for which process noise is added as long as it lasts; or more noise
 than the family declared.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
-from jaxrl_tree.context.kalman import FAR, FIRST_TAILS, Estimate, Filter, Forecast, Scalar, student
+from jaxrl_tree.context.learned_filter import FAR, FIRST_TAILS, Filter, Forecast, Posterior
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.filtering import adaptation
+from jaxrl_tree.filtering.bank import Verdict
+from jaxrl_tree.filtering.kalman import Scalar, student
 
 _OUTLIER_TAILS = 2.0  # heavier than a forecast's, so that a huge spike is never a jump
 _PATIENCE = 2  # wild readings in a row that may be set aside
-_SLIP_ODDS = 0.03  # against a jump
-_NOISIER_ODDS = 0.01  # likewise
-_NOISE_RATE, _OUTLIER_RATE = 0.03, 0.005
-_LOUDEST = 4.0  # the most extra noise, as a variance
-_TREND_DECAY, _TREND_LIMIT = 0.9, 6.0
+_MOVE_ODDS = 0.03  # of a small move, against a jump
+_NOISIER_ODDS = 0.01  # of more noise, likewise
+_OUTLIER_RATE = 0.005
 
 
 class Odds(Struct):
@@ -55,56 +56,36 @@ class Sensor(Struct):
 
 
 class Hypothesis(Struct):
-    """An estimate and its record.
+    """A posterior and its record.
 
     Attributes:
-        estimate: the Gaussian over p.
+        posterior: the Gaussian over p.
         trend: a fading sum of the scores J'e, each of unit variance. It grows when the context is moving.
-        slip: the variance added at each observation while the context slips.
+        process_noise: the variance added at each observation while the context moves.
         sensor: the noise that it believes in.
         blur: the variance of a sphere that would leave the outputs as uncertain as P does.
         age: observations used.
     """
 
-    estimate: Estimate
+    posterior: Posterior
     trend: Guess
-    slip: Scalar
+    process_noise: Scalar
     sensor: Sensor
     blur: Scalar
     age: Int[Array, ""]
 
     @classmethod
-    def create(cls, estimate: Estimate, sensor: Sensor) -> "Hypothesis":
+    def create(cls, posterior: Posterior, sensor: Sensor) -> "Hypothesis":
         zero = jnp.zeros(())
-        return cls(estimate, jnp.zeros_like(estimate.mean), zero, sensor, zero, jnp.zeros((), jnp.int32))
+        return cls(posterior, jnp.zeros_like(posterior.mean), zero, sensor, zero, jnp.zeros((), jnp.int32))
 
     def noisier(self, odds: Odds, error: Scalar, m: Scalar) -> tuple["Hypothesis", Scalar]:
         """The rival for which the last reading's mean squared `error` was noise, and its log weight."""
-        level = jnp.clip(error, 1e-12, _LOUDEST)
+        level = jnp.clip(error, 1e-12, adaptation.LOUDEST)
         evidence = student(m * error / level, jnp.ones(1), m, FIRST_TAILS) - m * jnp.log(level) / 2
         sensor = self.sensor.replace(noise=jnp.maximum(self.sensor.noise, level / 2))
-        rival = self.replace(sensor=sensor, slip=jnp.minimum(level / 2, 1))
+        rival = self.replace(sensor=sensor, process_noise=jnp.minimum(level / 2, 1))
         return rival, jnp.log(_NOISIER_ODDS * odds.jump) + evidence
-
-
-class Verdict(Struct):
-    """How a hypothesis fared at a reading.
-
-    Attributes:
-        evidence: the log density that it gave the reading.
-        error: the mean squared error of its guess.
-        strikes: surprising readings in a row, this one included.
-        outlier: the reading was set aside.
-    """
-
-    evidence: Scalar
-    error: Scalar
-    strikes: Int[Array, ""]
-    outlier: Bool[Array, ""]
-
-    @classmethod
-    def none(cls) -> "Verdict":
-        return cls(jnp.zeros(()), jnp.zeros(()), jnp.zeros((), jnp.int32), jnp.asarray(False))
 
 
 def update(
@@ -112,41 +93,40 @@ def update(
 ) -> tuple[Hypothesis, Verdict]:
     """Take in a reading, or set it aside."""
     seen, patient, model = jnp.isfinite(y), last.strikes < _PATIENCE, old.sensor.applied(model)
-    forecast = Forecast.of(model, old.estimate, x, seen).widen(old.slip)
+    forecast = Forecast.of(model, old.posterior, x, seen).predict(old.process_noise)
     e, m = jnp.clip(jnp.where(seen, forecast.output - y, 0) / model.unit, -FAR, FAR), forecast.count
+    projection = forecast.projection
 
-    # The slip that would make this error an ordinary one. Only a run of surprises can make it a large one.
-    expected = forecast.spread + forecast.noise(model, old.estimate)
-    excess, information = (e**2 / expected).sum() - m, (forecast.reach / expected).sum() + 1e-12
-    slipped = (excess > 3 * m + 12) & (old.age > 0)
-    slip = jnp.where(slipped, jnp.minimum(excess / information, jnp.where(patient, 1, 100)), 0)
-    estimate, fit = learned.correct(model, old.estimate, forecast.widen(slip), x, e, odds.drift)
-    moved = fit.evidence + jnp.log(_SLIP_ODDS * odds.jump)
-    unmoved = student(excess + m, jnp.sqrt(expected), m, old.estimate.tails)
-    evidence = jnp.where(slipped, jnp.logaddexp(moved, unmoved), fit.evidence)
+    # The burst of process noise that would make this error ordinary. It is large only in a run of surprises.
+    expected = projection.variance + forecast.noise(model, old.posterior)
+    excess, information = (e**2 / expected).sum() - m, (projection.sensitivity / expected).sum() + 1e-12
+    shifted = (excess > 3 * m + 12) & (old.age > 0)
+    burst = jnp.where(shifted, jnp.minimum(excess / information, jnp.where(patient, 1, 100)), 0)
+    posterior, fit = learned.update(model, old.posterior, forecast.predict(burst), x, e, odds.drift)
+    moved = fit.evidence + jnp.log(_MOVE_ODDS * odds.jump)
+    unmoved = student(excess + m, jnp.sqrt(expected), m, old.posterior.tails)
+    evidence = jnp.where(shifted, jnp.logaddexp(moved, unmoved), fit.evidence)
 
-    # The errors of a sound filter are uncorrelated, so `trend` shows a drift too slow to surprise.
-    score = linalg.matvec(forecast.jacobian.T, e / expected)
-    trend = _TREND_DECAY * old.trend + score / jnp.sqrt(information * jnp.maximum(excess / m / 4, 1))
-    trending = jnp.clip((trend**2).sum() * (1 - _TREND_DECAY**2) - _TREND_LIMIT, 0, 10)
-    lasting = jnp.maximum(old.slip * jnp.minimum(0.4 + 0.5 * fit.distance / m, 2), slip / 4)
-    lasting = jnp.minimum(jnp.maximum(lasting, 0.01 * trending * m / information), 1)
-
-    # The extra noise follows the likelihood's gradient, and falls fast when it is too large or hides a drift.
-    pull = jnp.where(seen, jnp.minimum(e**2 / expected, 6) - 1.1, 0) * model.noise**2 / expected
-    noise = jnp.clip(old.sensor.noise + _NOISE_RATE * pull * model.noise**2, 0, _LOUDEST)
-    noise *= jnp.where((estimate.surprise < -3) | (trending > 0), 0.8, 1)
-    was_wild = (last.outlier & ~slipped).astype(float)  # known only now that all is ordinary again
+    score = linalg.matvec(projection.jacobian.T, e / expected)
+    trend, trending = adaptation.trend(
+        old.trend, score / jnp.sqrt(information * jnp.maximum(excess / m / 4, 1))
+    )
+    lasting = adaptation.process_noise(old.process_noise, burst, trending, fit.distance / m, information / m)
+    noise = adaptation.sensor_noise(old.sensor.noise, model.noise**2, e, expected, seen)
+    noise *= jnp.where(
+        (posterior.surprise < -3) | (trending > 0), 0.8, 1
+    )  # it is too large, or hides a drift
+    was_wild = (last.outlier & ~shifted).astype(float)  # known only now that all is ordinary again
     sensor = Sensor(noise, old.sensor.outliers + _OUTLIER_RATE * (was_wild - old.sensor.outliers))
-    blur = 0.8 * old.blur + 0.2 * forecast.spread.sum() / (forecast.reach.sum() + 1e-6)
-    new = Hypothesis(estimate, trend, lasting, sensor, blur, old.age + 1)
+    blur = 0.8 * old.blur + 0.2 * projection.variance.sum() / (projection.sensitivity.sum() + 1e-6)
+    new = Hypothesis(posterior, trend, lasting, sensor, blur, old.age + 1)
 
     scales, rate = jnp.where(seen, odds.outlier_noise, 1), jnp.maximum(odds.outlier, old.sensor.outliers)
     wild = jnp.log(rate) + student(((e / scales) ** 2).sum(), scales, m, _OUTLIER_TAILS)
     wild = jnp.where((old.age > 0) & patient, wild, -jnp.inf)
-    valid = all_finite((estimate.mean, estimate.misfit, trend, evidence))
+    valid = all_finite((posterior.mean, posterior.misfit, trend, evidence))
     outlier = ~valid | (wild > evidence)
-    surprised = slipped | outlier | (fit.distance > m + 3 * jnp.sqrt(2 * m) + 4)
+    surprised = shifted | outlier | (fit.distance > m + 3 * jnp.sqrt(2 * m) + 4)
     evidence = jnp.where(valid, jnp.logaddexp(evidence, wild), -FAR)
     error = jnp.where(valid, (e**2).sum() / m, FAR)
     strikes = jnp.where(surprised, last.strikes + 1, 0)

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxrl_tree.context import kalman
 from jaxrl_tree.context.discerner import Belief, Discerner
+from jaxrl_tree.context.learned_filter import FIRST_TAILS
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, all_finite
 from jaxrl_tree.core.xla.compilation import quick_jit
+from jaxrl_tree.core.xla.masked import once
+from jaxrl_tree.filtering import kalman
 from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
@@ -47,6 +49,10 @@ class Memory(Struct):
         rate = all_finite(p).astype(float) / jnp.minimum(self.tree.inserted + 1, _SPAN).astype(float)
         novelty = self.novelty + rate * (novel.astype(float) - self.novelty)
         return Memory(density.insert(self.tree, p, blur), novelty)
+
+    def add_if(self, condition: Bool[Array, ""], *context: Array) -> "Memory":
+        """`add`, at no cost unless the condition holds."""
+        return once(condition, lambda memory: memory.add(*context), self)
 
     def add_all(self, contexts: Float[Array, "count n"]) -> "Memory":
         """Remember exact contexts. One is novel unless the tree clearly beats N(0, I) on it."""
@@ -103,6 +109,6 @@ def _log_likelihood(model: Model, node: Gaussian, x: PyTree, y: Outputs) -> Floa
         lambda row: linalg.matvec(node.factor.T, row), model.linearise(node.mean, x, seen)[1]
     )
     noise = jnp.where(seen, model.noise**2 + 0.01 * (spread**2).sum(1).mean() + 1e-8, 1)
-    _, whitened, pivots = kalman.eliminate(spread, spread, model.error(node.mean, x, y), noise)
-    value = kalman.student((whitened**2).sum(), pivots, seen.sum(dtype=float), kalman.FIRST_TAILS)
+    fit = kalman.correction(kalman.Projection(spread, spread), -model.error(node.mean, x, y), noise)
+    value = kalman.student(fit.distance, fit.pivots, seen.sum(dtype=float), FIRST_TAILS)
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)

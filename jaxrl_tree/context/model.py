@@ -6,6 +6,7 @@ the outputs differ between contexts.
 
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from jaxrl_tree.context.closure import name_constants
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.core import checks, device
+from jaxrl_tree.core import checks, device, linalg
+from jaxrl_tree.core.calibration import Calibration, root_mean_square
 from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.core.ravel import ravel, unravel
+from jaxrl_tree.filtering.kalman import Projection
 
 MAX_PARAMS = 512
 MAX_OUTPUTS = 256
@@ -27,32 +32,31 @@ Outputs = Float[Array, " m"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Signature:
     """The structure, shapes and dtypes of a pytree."""
 
     structure: Any
     leaves: tuple[jax.ShapeDtypeStruct, ...]
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Layout":
+    def of(cls, tree: PyTree) -> "Signature":
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 
-    def unravel(self, flat: Float[Array, "*batch n"]) -> PyTree:
-        """The pytree that `ravel` made this vector from."""
-        parts = lax.split(flat, [math.prod(x.shape) for x in self.leaves], flat.ndim - 1)
-        shaped = (part.reshape(flat.shape[:-1] + x.shape) for part, x in zip(parts, self.leaves, strict=True))
-        return self.structure.unflatten(shaped)
+    @property
+    def like(self) -> PyTree:
+        """The pytree, with shapes for leaves."""
+        return self.structure.unflatten(self.leaves)
 
     def check(self, name: str, value: PyTree, *leading: int | None) -> PyTree:
-        """`value` as arrays in this layout, after the `leading` axes. Nothing is broadcast."""
+        """`value` as arrays of this signature, after the `leading` axes. Nothing is broadcast."""
         try:
             parts = self.structure.flatten_up_to(value)
         except (TypeError, ValueError):
             raise ValueError(
                 f"{name} has structure {jax.tree.structure(value)}, expected {self.structure}"
             ) from None
-        named = jax.tree.leaves_with_path(self.structure.unflatten(self.leaves))
+        named = jax.tree.leaves_with_path(self.like)
         arrays = []
         for part, (path, like) in zip(parts, named, strict=True):
             where = name + jax.tree_util.keystr(path)
@@ -66,20 +70,15 @@ class Layout:
         return self.structure.unflatten(arrays)
 
 
-def ravel(tree: PyTree) -> Float[Array, " n"]:
-    """Every leaf as floats, end to end."""
-    return jnp.concatenate([jnp.zeros(0), *(x.astype(float).ravel() for x in jax.tree.leaves(tree))])
-
-
 @dataclasses.dataclass(frozen=True)
 class Program:
     """The traced model. What it closed over is kept apart, to be batched and saved like any leaf."""
 
     function: Any
     text: str = dataclasses.field(repr=False)
-    params: Layout
-    inputs: Layout
-    output: Layout
+    params: Signature
+    inputs: Signature
+    output: Signature
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
 
@@ -87,7 +86,7 @@ class Model(Struct):
     """The model and its units. Make one with `measure`.
 
     Attributes:
-        fixed: the arrays that the model closed over.
+        fixed: the arrays that the model closed over, by name, in the order of the program's inputs.
         centre: the mean context.
         scale: each parameter's standard deviation over contexts; 0 for one that never varies.
         low: the least p seen.
@@ -100,7 +99,7 @@ class Model(Struct):
     """
 
     program: Program = static()
-    fixed: list[Array]
+    fixed: OrderedDict[str, Array]
     centre: Guess
     scale: Guess
     low: Guess
@@ -113,21 +112,20 @@ class Model(Struct):
 
     def params(self, p: Float[Array, "*batch n"]) -> PyTree:
         """A guess as the user's pytree."""
-        return self.program.params.unravel(self.centre + self.scale * p)
+        return unravel(Calibration(self.centre, self.scale).restore(p), self.program.params.like)
 
     def standardise(self, params: PyTree) -> Guess:
         """The inverse of `params`."""
-        return _ratio(ravel(params) - self.centre, self.scale)
+        return Calibration(self.centre, self.scale).standardise(ravel(params))
 
     def features(self, x: PyTree) -> Float[Array, " k"]:
         """An input as a network sees it."""
-        return _ratio(ravel(x) - self.input_centre, self.input_scale)
+        return Calibration(self.input_centre, self.input_scale).standardise(ravel(x, discrete=True))
 
     def output(self, p: Guess, x: PyTree) -> Outputs:
         """N(x, p) of eq. 1, flat and in the user's units."""
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.fixed, *jax.tree.leaves((self.params(p), x)))[
-            0
-        ].ravel()
+        inputs = jax.tree.leaves((self.params(p), x))
+        return jax.core.eval_jaxpr(self.program.jaxpr, list(self.fixed.values()), *inputs)[0].ravel()
 
     def error(self, p: Guess, x: PyTree, y: Outputs) -> Outputs:
         """The feedback e of eq. 2; zero where y is missing."""
@@ -136,6 +134,10 @@ class Model(Struct):
     def by_rows(self, function: Callable[[Array], Array], rows: Float[Array, "m k"]) -> Array:
         """`function` on each row of a matrix."""
         return lax.map(function, rows) if device.on_cpu() and not self.batched else jax.vmap(function)(rows)
+
+    def project(self, covariance: Float[Array, "n n"], jacobian: Float[Array, "m n"]) -> Projection:
+        """How the outputs see a Gaussian over p."""
+        return Projection(jacobian, self.by_rows(lambda row: linalg.matvec(covariance, row), jacobian))
 
     def linearise(self, p: Guess, x: PyTree, seen: Bool[Array, " m"]) -> tuple[Outputs, Float[Array, "m n"]]:
         """`output`, and de/dp."""
@@ -199,7 +201,7 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
         raise ValueError(f"model has {y.size} outputs, expected at most {MAX_OUTPUTS}")
     function = jax.tree.structure(family.model)
     program = Program(
-        function, str(traced.jaxpr), Layout.of(context), Layout.of(x), Layout.of(y), traced.jaxpr
+        function, str(traced.jaxpr), Signature.of(context), Signature.of(x), Signature.of(y), traced.jaxpr
     )
 
     keys = jax.random.split(key, (2, _SAMPLES))
@@ -209,15 +211,28 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     others = jax.tree.map(lambda a: jnp.roll(a, 1, 0), contexts)
     outputs = jax.vmap(lambda params, x: family.output(params, x).ravel())
     differences = outputs(contexts, xs) - outputs(others, xs)
-    unit = _root_mean_square(differences) / math.sqrt(2)
+    unit = root_mean_square(differences) / math.sqrt(2)
     noise = jnp.broadcast_to(family.noise, y.shape).ravel()
     unit = jnp.where(unit > 0, unit, jnp.where(noise > 0, noise, 1))
     flat = jax.vmap(ravel)(contexts)
-    centre, scale = _moments(flat)
-    p = _ratio(flat - centre[None], scale[None])
-    inputs = _moments(jax.vmap(ravel, axis_size=_SAMPLES)(xs))
-    fixed = [jnp.asarray(constant) for constant in traced.consts]
-    model = Model(program, fixed, centre, scale, p.min(0), p.max(0), unit, noise / unit, *inputs)
+    units = Calibration.of(flat)
+    p = units.standardise(flat)
+    inputs = Calibration.of(jax.vmap(lambda x: ravel(x, discrete=True), axis_size=_SAMPLES)(xs))
+    fixed = OrderedDict(
+        zip(name_constants(family.model, traced.consts), map(jnp.asarray, traced.consts), strict=True)
+    )
+    model = Model(
+        program,
+        fixed,
+        units.centre,
+        units.spread,
+        p.min(0),
+        p.max(0),
+        unit,
+        noise / unit,
+        inputs.centre,
+        inputs.spread,
+    )
 
     def effect(p: Guess, x: PyTree) -> Guess:
         jacobian = model.replace(batched=True).linearise(p, x, unit > 0)[1]
@@ -227,21 +242,3 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     effects = jax.vmap(jax.vmap(effect), (0, None))(jnp.stack([some, 0 * some]), xs).sum(1)
     errors = jnp.where(jnp.isfinite(differences), differences, 0) / unit[None]
     return model, Survey(p, xs, errors, *effects)
-
-
-def _ratio(a: Array, b: Array) -> Array:
-    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
-
-
-def _moments(x: Float[Array, "samples n"]) -> tuple[Array, Array]:
-    """Mean and standard deviation, about the first row: exact for a constant, and safe at any offset."""
-    centre = x[0] + (x - x[:1]).mean(0)
-    return centre, _root_mean_square(x - centre[None])
-
-
-def _root_mean_square(x: Float[Array, "samples n"]) -> Float[Array, " n"]:
-    """Over the finite rows, and free of overflow."""
-    finite = jnp.isfinite(x)
-    x = jnp.where(finite, x, 0)
-    top = jnp.abs(x).max(0)
-    return top * jnp.sqrt(_ratio((_ratio(x, top[None]) ** 2).sum(0), finite.sum(0, dtype=float)))

@@ -13,10 +13,11 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.model import MAX_PARAMS, Layout, ravel
+from jaxrl_tree.context.model import MAX_PARAMS, Signature
 from jaxrl_tree.core import checks
+from jaxrl_tree.core.ravel import ravel, unravel
 
-Model = Callable[[PyTree, PyTree], Any]
+Function = Callable[[PyTree, PyTree], Any]
 
 _DWELL = 10_000  # a unit is taken to stay itself; a change is still noticed, on somewhat more evidence
 
@@ -43,7 +44,7 @@ class Population:
 
 
 def from_recordings(
-    model: Model,
+    model: Function,
     guess: PyTree,
     recordings: Mapping[Hashable, tuple[PyTree, ArrayLike]],
     *,
@@ -67,19 +68,19 @@ def from_recordings(
         got = len(recordings) if isinstance(recordings, Mapping) else f"a {type(recordings).__name__}"
         raise ValueError(f"recordings must map the names of at least 2 units to (xs, ys), got {got}")
     guess = _arrays("guess", guess, float)
-    layout, start = Layout.of(guess), np.asarray(ravel(guess), float)
+    signature, start = Signature.of(guess), np.asarray(ravel(guess), float)
     size = checks.integer("the number of parameters", len(start), 1, MAX_PARAMS)
     units = _tables(model, guess, recordings, size)
     lengths = np.array([len(ys) for _, ys in units.values()])
     xs, ys = jax.tree.map(lambda *parts: np.concatenate(parts), *units.values())
 
     function = model if isinstance(model, Partial) else Partial(model)
-    fitters = {name: _Fit(function, layout, x, y, f"unit {name!r}") for name, (x, y) in units.items()}
+    fitters = {name: _Fit(function, signature, x, y, f"unit {name!r}") for name, (x, y) in units.items()}
     for fit in fitters.values():
         fit.check(start, "guess")
     spread = np.nanstd(ys, 0)
     noise = np.where(spread > 0, spread, 1)
-    pooled = _Fit(function, layout, xs, ys, "all units together").solve([start], noise)
+    pooled = _Fit(function, signature, xs, ys, "all units together").solve([start], noise)
     fits = dict.fromkeys(units, pooled)
     # Several outputs are weighed by their noise, once a first round has shown it.
     for _ in range(1 if noise.size == 1 else 3):
@@ -92,7 +93,7 @@ def from_recordings(
         fit.check_determined(fits[name], noise)
 
     def nested(flat: np.ndarray) -> PyTree:
-        return layout.unravel(jnp.asarray(flat))
+        return unravel(jnp.asarray(flat), signature.like)
 
     table = np.stack(list(fits.values()))
     mean, covariance = table.mean(0), _covariance(table)
@@ -120,11 +121,11 @@ def _covariance(table: np.ndarray) -> np.ndarray:
 
 
 def _draw(mean: PyTree, root: Float[Array, "n n"], key: PRNGKeyArray) -> PyTree:
-    return Layout.of(mean).unravel(ravel(mean) + root @ jax.random.normal(key, (len(root),)))
+    return unravel(ravel(mean) + root @ jax.random.normal(key, (len(root),)), mean)
 
 
 def _replay(
-    model: Model,
+    model: Function,
     xs: PyTree,
     firsts: Int[Array, " units"],
     lengths: Int[Array, " units"],
@@ -150,7 +151,7 @@ def _arrays(name: str, tree: PyTree, dtype: Any = None) -> PyTree:
 
 
 def _tables(
-    model: Model, guess: PyTree, recordings: Mapping[Hashable, Any], size: int
+    model: Function, guess: PyTree, recordings: Mapping[Hashable, Any], size: int
 ) -> dict[Hashable, Any]:
     """Each unit's usable rows, checked against the model and against the other units."""
     units: dict[Hashable, Any] = {}
@@ -185,11 +186,11 @@ def _tables(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _outputs(model: Model, layout: Layout, flat: Array, xs: PyTree) -> tuple[Array, Array]:
+def _outputs(model: Function, signature: Signature, flat: Array, xs: PyTree) -> tuple[Array, Array]:
     """The Jacobian and the output at each row."""
 
     def twice(flat: Array) -> tuple[Array, Array]:
-        return (jax.vmap(model, (None, 0))(layout.unravel(flat), xs),) * 2
+        return (jax.vmap(model, (None, 0))(unravel(flat, signature.like), xs),) * 2
 
     return jax.jacfwd(twice, has_aux=True)(flat)
 
@@ -197,8 +198,8 @@ def _outputs(model: Model, layout: Layout, flat: Array, xs: PyTree) -> tuple[Arr
 class _Fit:
     """Least squares on one table of rows."""
 
-    def __init__(self, model: Model, layout: Layout, xs: PyTree, ys: np.ndarray, name: str) -> None:
-        self.model, self.layout, self.ys, self.name = model, layout, ys, name
+    def __init__(self, model: Function, signature: Signature, xs: PyTree, ys: np.ndarray, name: str) -> None:
+        self.model, self.signature, self.ys, self.name = model, signature, ys, name
         self.seen = np.isfinite(ys)
         # Padded to a power of two, so that units of unequal length share their compilations.
         rows = np.minimum(np.arange(max(64, 1 << (len(ys) - 1).bit_length())), len(ys) - 1)
@@ -250,9 +251,9 @@ class _Fit:
         if not norms.all() or np.linalg.svd(jacobian / norms, compute_uv=False).min() < 1e-6:
             raise ValueError(
                 f"the fit of {self.name} failed: its rows do not determine every parameter "
-                f"(it ended at {self.layout.unravel(jnp.asarray(flat))})"
+                f"(it ended at {unravel(jnp.asarray(flat, float), self.signature.like)})"
             )
 
     def _evaluate(self, flat: np.ndarray) -> list[np.ndarray]:
-        parts = _outputs(self.model, self.layout, jnp.asarray(flat, float), self.xs)
+        parts = _outputs(self.model, self.signature, jnp.asarray(flat, float), self.xs)
         return [np.asarray(part, float)[: len(self.ys)] for part in parts]

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree import dhp
@@ -20,7 +19,9 @@ from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.model import Model, Outputs, measure
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.pytree import Struct, all_finite, select
+from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla.compilation import quick_jit
+from jaxrl_tree.dhp.trainer import Supervision, refuse_diverged
 
 _INIT, _UPDATE = 0, 1
 _TINY = 1e-4  # a squared error below this is not worth a gradient
@@ -122,8 +123,8 @@ def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Boo
 
     streams = jax.vmap(stream)(jnp.arange(config.batch, dtype=jnp.int32))
     # One vector for each network: an optimiser takes far longer to compile over many small leaves.
-    critic = config.critic_optimiser.init(ravel_pytree(_critic(config, model, keys[2])[1])[0])
-    actor = config.actor_optimiser.init(ravel_pytree(rule.weights)[0])
+    critic = config.critic_optimiser.init(ravel(_critic(config, model, keys[2])[1]))
+    actor = config.actor_optimiser.init(ravel(rule.weights))
     seed = jax.random.key_data(keys[3])[0]
     return State(Discerner(model, rule, flat), actor, critic, streams, seed, jnp.ones(())), flat
 
@@ -133,7 +134,6 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     """Advance every stream by `lookahead` observations, and take one step of descent for each network."""
     model, rule, streams = state.discerner.model.replace(batched=True), state.discerner.rule, state.streams
     network, like = _critic(config, model, key)
-    actor_weights, critic_weights = ravel_pytree(rule.weights)[1], ravel_pytree(like)[1]
     family = family.replace(outliers=0.0) if rule.told else family
     draw = functools.partial(_draw, config, family, state.seed)
     context, age, jumped, xs, ys, clean = jax.vmap(draw)(jax.random.split(key, config.batch), streams)
@@ -142,7 +142,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     @functools.partial(jax.checkpoint, prevent_cse=False)  # storing every intermediate is slow to compile
     def step(weights: PyTree, s: Any, given: Any, probes: Any) -> dhp.Transition:
         (guess, e), (x, seen, x_next, y_next, jumped) = s, given
-        actor = rule.replace(weights=weights)
+        actor = rule.replace(weights=unravel(weights, rule.weights))
         guess, charge = actor.step(model, guess, x, e, seen)
         # No guess can foresee a jump, so nothing from the jump on is charged to the guesses before it.
         guess = select(jumped, actor.fresh(model) if rule.told else lax.stop_gradient(guess), guess)
@@ -154,7 +154,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     def criticise(weights: PyTree, p: Array, x: PyTree, e: Outputs) -> Array:
         size = jnp.sqrt((e**2).mean() + _TINY)
         inputs = jnp.concatenate([p / 2, model.features(x) / 2, e / size / 2, jnp.log(size)[None] / 4 + 0.5])
-        return network.apply(critic_weights(weights), inputs)  # type: ignore[return-value]
+        return network.apply(unravel(weights, like), inputs)  # type: ignore[return-value]
 
     def unit(e: Array) -> Array:
         """The size of dU/de, which the costates share."""
@@ -172,23 +172,25 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     last = jax.tree.map(lambda x: x[:, -1], xs)
     jumps = jumped[:, None] & (jnp.arange(config.lookahead) == 0)[None]
     given = preceded(streams.x, xs), preceded(streams.seen, seen), xs, ys, jumps
-    out = dhp.targets(
+
+    def estimate(weights: PyTree) -> Array:
+        return jax.vmap(criticise, (None, 0, 0, 0))(weights, streams.guess.mean, streams.x, streams.e)
+
+    def supervise(unroll: dhp.Targets) -> Supervision:
+        target = jnp.concatenate([unroll.costate[0].mean, unroll.costate[1]], 1) / unit(streams.e)
+        return Supervision(target, (~jumped).astype(float))
+
+    done = config.improve(
+        state.actor,
+        state.critic,
         lambda weights, s, given: jax.vmap(step, (None, 0, 0, 0))(weights, s, given, (xs, clean)),
-        rule.weights,
         (streams.guess, streams.e),
         jax.tree.map(lambda x: x.swapaxes(0, 1), given),
-        costate if config.bootstrap else None,
-        config.discount,
+        costate,
+        estimate,
+        supervise,
     )
-    target = jnp.concatenate([out.costate[0].mean, out.costate[1]], 1) / unit(streams.e)
-
-    def critic_loss(weights: PyTree) -> Array:
-        estimate = jax.vmap(criticise, (None, 0, 0, 0))(weights, streams.guess.mean, streams.x, streams.e)
-        return dhp.critic_loss(estimate, target, (~jumped).astype(float))
-
-    loss, gradient = jax.value_and_grad(critic_loss)(state.critic.weights)
-    actor, skipped = config.actor_optimiser.descend(state.actor, ravel_pytree(out.gradient)[0])
-    critic, _ = config.critic_optimiser.descend(state.critic, gradient)
+    actor, out = done.actor, done.unroll
 
     def carry_on(stream: Stream) -> Stream:
         """A stream that is no longer finite starts over, so that it cannot spoil every later update."""
@@ -199,10 +201,12 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     error = out.info.mean()
     rate = jnp.clip(10 / config.actor_optimiser.horizon, 0, 1)
     running = state.error + rate * (jnp.fmin(error, 10 * _USELESS) - state.error)
-    failed = (running > _USELESS) | (actor.skipped > actor.step // 2)
-    diverged = state.diverged | ((actor.step >= config.num_steps) & failed)
-    discerner = Discerner(state.discerner.model, rule.replace(weights=actor_weights(actor.weights)), diverged)
-    return State(discerner, actor, critic, streams, state.seed, running), Progress(error, loss, skipped)
+    diverged = state.diverged | config.failed(actor, running > _USELESS)
+    discerner = Discerner(
+        state.discerner.model, rule.replace(weights=unravel(actor.weights, rule.weights)), diverged
+    )
+    info = Progress(error, done.critic_loss, done.actor_skipped)
+    return State(discerner, actor, done.critic, streams, state.seed, running), info
 
 
 def run(
@@ -223,14 +227,7 @@ def run(
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, family, num_steps, record, progress)
-    if not checks.is_traced(state.diverged) and state.diverged:
-        raise dhp.Diverged(
-            f"training diverged: after {state.step} updates ({state.actor.skipped} skipped as not finite) "
-            f"the error is {state.error:.3g} times that of the mean context. Try lower rates, and check that "
-            "the model and its derivatives are finite around the family's contexts.",
-            state,
-            history,
-        )
+    refuse_diverged(state, symptom, state, history)
     return state, history
 
 
@@ -248,6 +245,19 @@ def train(
     )
 
 
+def update_key(key: PRNGKeyArray, state: State) -> PRNGKeyArray:
+    """The key that a run gives to the next update."""
+    return loop.stream(key, _UPDATE, state.step)
+
+
+def symptom(state: State) -> str:
+    """What is wrong with a learner that has diverged, and what to try."""
+    return (
+        f"the error is {state.error:.3g} times that of the mean context. Try lower rates, and check that the "
+        "model and its derivatives are finite around the family's contexts."
+    )
+
+
 @functools.partial(quick_jit, static_argnums=(4, 5, 6))
 def _run(
     config: Config,
@@ -259,7 +269,7 @@ def _run(
     progress: bool,
 ) -> tuple[State, Progress]:
     def step(state: State) -> tuple[State, Progress]:
-        return update(config, state, loop.stream(key, _UPDATE, state.step), family)
+        return update(config, state, update_key(key, state), family)
 
     return loop.scan(step, state, num_steps, record, progress=progress)
 

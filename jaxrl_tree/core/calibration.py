@@ -1,64 +1,102 @@
-"""The centre and spread of a stream, so that defaults work in any units."""
+"""Centres and spreads measured from data, so that one set of defaults works in any units."""
+
+import math
+from typing import Self
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_tree.core.pytree import Struct
-from jaxrl_tree.core.xla import masked
 
 WINDOW = 32
+LARGEST = 1e30  # leaves room to add and subtract in float32
 _TRIM = 3  # this many spikes in a window do no harm
-_LARGEST = 1e30  # leaves room to add and subtract in float32
 
 
 class Calibration(Struct):
-    """Each coordinate takes its units from the first window of values in which it varies, and keeps them.
+    """An offset and a unit for each coordinate. One that has never varied has a spread of 0."""
+
+    centre: Float[Array, " n"]
+    spread: Float[Array, " n"]
+
+    @staticmethod
+    def of(samples: Float[Array, "samples n"]) -> "Calibration":
+        """Mean and standard deviation, about the first row: exact for a constant, and safe at any offset."""
+        centre = samples[0] + (samples - samples[:1]).mean(0)
+        return Calibration(centre, root_mean_square(samples - centre[None]))
+
+    def standardise(self, values: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+        """(values - centre) / spread, and 0 for a coordinate that has never varied."""
+        centre, spread = (jnp.broadcast_to(x, values.shape) for x in (self.centre, self.spread))
+        return _ratio(values - centre, spread)
+
+    def restore(self, scores: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+        """The inverse of `standardise`."""
+        centre, spread = (jnp.broadcast_to(x, scores.shape) for x in (self.centre, self.spread))
+        return centre + spread * scores
+
+    def part(self, start: int, stop: int) -> "Calibration":
+        """That of some of the coordinates."""
+        return Calibration(self.centre[start:stop], self.spread[start:stop])
+
+
+class Calibrator(Calibration):
+    """Calibrates a stream: each coordinate takes its units from the first window in which it varies.
 
     Attributes:
-        centre: the winsorised mean.
-        spread: the winsorised standard deviation; 0 until the coordinate has varied.
         window: the latest values, while any coordinate waits.
         filled: how many of them are new.
     """
 
-    centre: Float[Array, " n"]
-    spread: Float[Array, " n"]
     window: Float[Array, "window n"]
     filled: Int[Array, ""]
 
     @classmethod
-    def blank(cls, size: int) -> "Calibration":
+    def blank(cls, size: int) -> Self:
         """Before any value."""
         return cls(jnp.zeros(size), jnp.zeros(size), jnp.zeros((WINDOW, size)), jnp.zeros((), jnp.int32))
 
-    def standardise(self, value: Float[Array, " n"]) -> Float[Array, " n"]:
-        """(value - centre) / spread, and 0 for a coordinate that has not varied or is not finite."""
-        known = (self.spread > 0) & jnp.isfinite(value)
-        score = jnp.where(known, value - self.centre, 0) / jnp.where(known, self.spread, 1)
-        return jnp.clip(score, -_LARGEST, _LARGEST)
+    @property
+    def waiting(self) -> Bool[Array, ""]:
+        """Whether any coordinate still needs its units."""
+        return (self.spread == 0).any()
 
-    def observe(self, value: Float[Array, " n"], valid: Bool[Array, ""]) -> "Calibration":
-        """Take in one value, if it is `valid`."""
-        wanted = valid & (self.spread == 0).any()
+    def collect(self, value: Float[Array, " n"]) -> Self:
+        """With one more value in the window."""
+        value = jnp.clip(value, -LARGEST, LARGEST)
+        window = lax.dynamic_update_index_in_dim(self.window, value, self.filled, 0)
+        return self.replace(window=window, filled=self.filled + 1)
 
-        def collect(old: Calibration) -> Calibration:
-            window = masked.write(old.window, jnp.clip(value, -_LARGEST, _LARGEST), old.filled, where=wanted)
-            filled = old.filled + wanted
-            due = (filled == WINDOW) & (old.spread == 0)
+    def measure(self) -> Self:
+        """Give the waiting coordinates the winsorised moments of a full window, and start another."""
+        centre, spread = _winsorised_moments(self.window)
+        return self.replace(
+            centre=jnp.where(self.spread == 0, centre, self.centre),
+            spread=jnp.where(self.spread == 0, spread, self.spread),
+            filled=jnp.zeros_like(self.filled),
+        )
 
-            def measure(units: tuple[Array, Array]) -> tuple[Array, Array]:
-                centre, spread = _winsorised_moments(window)
-                return jnp.where(due, centre, units[0]), jnp.where(due, spread, units[1])
 
-            centre, spread = masked.when(due.any(), measure, (old.centre, old.spread))
-            return Calibration(centre, spread, window, jnp.where(filled == WINDOW, 0, filled))
+def root_mean_square(x: Float[Array, "samples n"]) -> Float[Array, " n"]:
+    """Over the finite rows, and free of overflow."""
+    finite = jnp.isfinite(x)
+    x = jnp.where(finite, x, 0)
+    top = jnp.abs(x).max(0)
+    return top * jnp.sqrt(_ratio((_ratio(x, top[None]) ** 2).sum(0), finite.sum(0, dtype=float)))
 
-        return masked.when(wanted, collect, self)
 
-    def forget(self, condition: Bool[Array, ""]) -> "Calibration":
-        """Wait for new units, if `condition`."""
-        return self.replace(spread=jnp.where(condition, 0, self.spread))
+def mean_deviation(x: Float[Array, "samples *n"]) -> Float[Array, "*n"]:
+    """The mean absolute deviation, scaled to a normal's standard deviation. NaN is left out.
+
+    It suits heavy tails, such as those of a cost, and is exactly 0 for a constant.
+    """
+    x = x - jnp.nanmin(x, 0, keepdims=True)
+    return math.sqrt(math.pi / 2) * jnp.nanmean(jnp.abs(x - jnp.nanmean(x, 0, keepdims=True)), 0)
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
 
 
 def _ranked(values: Float[Array, "m n"], rank: int) -> Float[Array, " n"]:
@@ -69,9 +107,9 @@ def _ranked(values: Float[Array, "m n"], rank: int) -> Float[Array, " n"]:
 
 def _winsorised_moments(values: Float[Array, "m n"]) -> tuple[Array, Array]:
     median = _ranked(values, WINDOW // 2)
-    size = jnp.abs(values - median)
-    varies = size > 4 * jnp.finfo(values.dtype).eps * jnp.abs(median)  # by more than rounding
+    size = jnp.abs(values - median[None])
+    varies = size > 4 * jnp.finfo(values.dtype).eps * jnp.abs(median[None])  # by more than rounding
     # A rare event, such as one hit among misses, is all the variation there is, and must survive trimming.
-    limit = jnp.maximum(_ranked(size, WINDOW - 1 - _TRIM), jnp.where(varies, size, _LARGEST).min(0))
-    trimmed = jnp.clip((values - median) / limit[None], -1, 1)  # of order 1, so that squares cannot overflow
+    limit = jnp.maximum(_ranked(size, WINDOW - 1 - _TRIM), jnp.where(varies, size, LARGEST).min(0))
+    trimmed = jnp.clip((values - median[None]) / limit[None], -1, 1)  # of order 1: squares cannot overflow
     return median + limit * trimmed.mean(0), jnp.where(varies.any(0), limit * trimmed.std(0), 0)

@@ -51,6 +51,10 @@ class Gaussian(Struct):
         mean = self.mean[..., dx:] + linalg.matvec(self.factor[..., dx:, :dx], whitened)
         return Gaussian(mean, self.factor[..., dx:, dx:])
 
+    def compose(self, frame: "Gaussian") -> "Gaussian":
+        """The Gaussian that reads as `frame` in this one's whitened coordinates."""
+        return Gaussian(self.sample(frame.mean), linalg.matmul(self.factor, frame.factor))
+
     def absorb(self, point: Float[Array, " d"], share: Float[Array, "*batch"]) -> "Gaussian":
         """The moments after `point` takes `share` (below 1) of the mass: C <- (1 - e)(C + e D D')."""
         grown = linalg.matmul(self.factor, linalg.rank_one_factor(self.whiten(point), share))

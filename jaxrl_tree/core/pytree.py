@@ -7,7 +7,10 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
+
+from jaxrl_tree.core import linalg
 
 T = TypeVar("T")
 
@@ -53,8 +56,21 @@ class Struct:
 
 
 def select(condition: ArrayLike, chosen: T, other: T) -> T:
-    """`jnp.where` on every leaf."""
-    return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
+    """`jnp.where` on every leaf. A leaf that is one array on both sides is returned as it is."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
+
+
+def take(stacked: T, index: ArrayLike) -> T:
+    """`leaf[index]` of every leaf, for an index known to be in range."""
+    return jax.tree.map(lambda x: linalg.take(x, index, 0), stacked)
+
+
+def put(stacked: T, index: ArrayLike, one: T) -> T:
+    """`leaf.at[index].set(...)` of every leaf, likewise."""
+    update = functools.partial(
+        lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False
+    )
+    return jax.tree.map(lambda x, new: update(x, jnp.asarray(new, x.dtype)), stacked, one)
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:

@@ -6,25 +6,18 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_tree.core import checks, loop
-from jaxrl_tree.core.pytree import Struct, static
-from jaxrl_tree.dhp.optimiser import ADAM, Factory, Optimiser
+from jaxrl_tree.core import checks
+from jaxrl_tree.core.pytree import static
+from jaxrl_tree.dhp.optimiser import Factory, adam
+from jaxrl_tree.dhp.trainer import Trainer
 
 
-class Config(Struct):
+class Config(Trainer):
     """Make one with `create` or `paper`, which describe the fields."""
 
-    discount: Float[Array, ""]
     episode_length: Float[Array, ""]
-    actor_optimiser: Optimiser
-    critic_optimiser: Optimiser
-    num_steps: int = static()
-    lookahead: int = static()
-    batch: int = static()
-    hidden: tuple[int, ...] = static()
     actor: nn.Module | None = static()
     critic: nn.Module | None = static()
-    bootstrap: bool = static()
     potential: bool = static(default=True)
 
     @classmethod
@@ -41,7 +34,7 @@ class Config(Struct):
         critic: nn.Module | None = None,
         actor_rate: float | Array | None = None,
         critic_rate: float | Array | None = None,
-        optimiser: Factory = ADAM,
+        optimiser: Factory = adam,
         bootstrap: bool = True,
     ) -> "Config":
         """The defaults: n-step DHP.
@@ -63,30 +56,18 @@ class Config(Struct):
             optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
             bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
         """
-        discount = checks.setting("discount", discount, 0, 1)
-        num_steps = checks.integer("num_steps", num_steps, 1, loop.MAX_STEPS)
+        usual = 3e-3 if hidden else 1e-2
+        actor_rate, critic_rate = (usual if rate is None else rate for rate in (actor_rate, critic_rate))
+        shared = cls.checked(
+            discount, actor_rate, critic_rate, optimiser, num_steps, lookahead, batch, hidden, bootstrap
+        )
         if episode_length is None:
-            episode_length = 2 / jnp.maximum(1 - discount, 2 / 500)
+            episode_length = 2 / jnp.maximum(1 - shared["discount"], 2 / 500)
         for name, network in ("actor", actor), ("critic", critic):
             if network is not None and not isinstance(network, nn.Module):
                 raise ValueError(f"{name} must be an instance of flax.linen.Module, got {network!r}")
-        if not isinstance(hidden, tuple | list):
-            raise ValueError(f"hidden must be a tuple of layer sizes, got {hidden!r}")
-        usual = 3e-3 if hidden else 1e-2
-        actor_rate, critic_rate = (usual if rate is None else rate for rate in (actor_rate, critic_rate))
-        return cls(
-            discount,
-            checks.setting("episode_length", episode_length, 1),
-            Optimiser.create(checks.setting("actor_rate", actor_rate), num_steps, factory=optimiser),
-            Optimiser.create(checks.setting("critic_rate", critic_rate), num_steps, factory=optimiser),
-            num_steps,
-            checks.integer("lookahead", lookahead),
-            checks.integer("batch", batch),
-            tuple(checks.integer("hidden", size) for size in hidden),
-            actor,
-            critic,
-            bool(bootstrap),
-        )
+        length = checks.setting("episode_length", episode_length, 1)
+        return cls(**shared, episode_length=length, actor=actor, critic=critic)
 
     @classmethod
     def paper(cls, discount: float | Array = 0.99, **settings: Any) -> "Config":

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.ravel import is_continuous
 
 
 class Transition(Struct):
@@ -44,11 +45,6 @@ class Targets(Struct):
     state: PyTree
     cost: Float[Array, "*batch"]
     info: PyTree
-
-
-def is_continuous(leaf: Any) -> bool:
-    """Whether a leaf has a derivative: counters, flags and keys do not."""
-    return jax.dtypes.issubdtype(jnp.asarray(leaf).dtype, jnp.floating)
 
 
 def targets(

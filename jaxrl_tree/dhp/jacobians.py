@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxrl_tree.core import checks
-from jaxrl_tree.dhp.problem import Problem, ravel, unravel
+from jaxrl_tree.core.ravel import ravel, unravel
+from jaxrl_tree.dhp.problem import Problem
 from jaxrl_tree.dhp.units import Units, measure
 
 _POINTS = 32
@@ -83,12 +84,12 @@ def _flat(problem: Problem, key: PRNGKeyArray, units: Units) -> dict[str, Array]
 @jax.jit
 def _jacobians(problem: Problem, key: PRNGKeyArray, units: Units) -> Blocks:
     """Each Jacobian by differentiation and by differences, in the problem's units."""
-    size = units.state.unit.size
-    unit = jnp.concatenate([units.state.unit, units.action.unit])
+    size = units.state.spread.size
+    unit = jnp.concatenate([units.state.spread, units.action.spread])
 
     def at(keys: PRNGKeyArray, offset: Array) -> Any:
         s = problem.start(keys[0])
-        point = jnp.concatenate([ravel(s), units.action.centre + offset * units.action.unit])
+        point = jnp.concatenate([ravel(s), units.action.centre + offset * units.action.spread])
 
         def plant(point: Array) -> Array:
             following, cost, _ = problem.step(keys[1], unravel(point[:size], s), point[size:])
@@ -97,7 +98,7 @@ def _jacobians(problem: Problem, key: PRNGKeyArray, units: Units) -> Blocks:
         strides = jnp.diag(jnp.maximum(0.02 * unit, 1e3 * jnp.finfo(float).eps * jnp.abs(point)))
         above, below = jax.vmap(jax.vmap(plant))(jnp.stack([point + strides, point - strides]))
         estimate = (above - below).T / (2 * strides.sum(0))
-        rows = jnp.append(units.state.unit, units.cost)[:, None]
+        rows = jnp.append(units.state.spread, units.cost)[:, None]
         return jnp.stack([jax.jacrev(plant)(point), estimate]) * unit / rows
 
     offsets = np.random.default_rng(0).uniform(-0.9, 0.9, (_POINTS, problem.action_dim))

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core.pytree import Struct, select
+from jaxrl_tree.core.ravel import is_continuous, ravel, unravel
 from jaxrl_tree.dhp import equations
 from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.networks import Potential, Residual
 from jaxrl_tree.dhp.optimiser import Trainee
-from jaxrl_tree.dhp.problem import Action, Problem, conform, ravel, unravel
-from jaxrl_tree.dhp.units import Units, coordinates, measure
+from jaxrl_tree.dhp.problem import Action, Problem, conform
+from jaxrl_tree.dhp.trainer import Supervision
+from jaxrl_tree.dhp.units import Units, coordinates, explore, measure
 
 _WIDENING = 0.02  # the most by which a unit grows in one update
 _COSTATE_BOUNDS = 4.0, 400.0  # in units of value per unit of state, at the first and the last update
@@ -101,7 +103,7 @@ def costate(config: Config, state: State, problem: Problem, s: PyTree) -> PyTree
     """dJ/ds, shaped like the plant state `s`, in the problem's units. It is zero on integer leaves."""
     s = _checked(state, s)
     slope = _criticise(config, state.units, state.critic.weights, problem, s)
-    slope = slope * _value_unit(config, state.units) / state.units.state.unit
+    slope = slope * _value_unit(config, state.units) / state.units.state.spread
     return unravel(jnp.where(state.diverged, jnp.nan, slope), s, lambda x: jnp.zeros(x.shape))
 
 
@@ -122,32 +124,29 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
         return equations.Transition(following, cost / value_unit, alive, (cost, action, alive, sound))
 
     def critic(s: PyTree) -> PyTree:
-        slope = _criticise(config, units, state.critic.weights, problem, s) / units.state.unit
-        return unravel(slope, s, lambda _: None)
+        slope = _criticise(config, units, state.critic.weights, problem, s)
+        # Exploring starts are thin where actions have little say, so the critic can slope downhill out
+        # there. The actor would follow, and those episodes be reset before the critic saw them.
+        offset = units.state.standardise(ravel(s))
+        lured = units.exploring & (jnp.abs(offset).max() > _FAR) & ((slope * offset).sum() < 0)
+        return unravel(jnp.where(lured, 0, slope / units.state.spread), s, lambda _: None)
 
-    out = equations.targets(
-        jax.vmap(step, (None, 0, 0)),
-        state.actor.weights,
-        state.episodes,
-        keys[1:],
-        jax.vmap(critic) if config.bootstrap else None,
-        config.discount,
+    def estimate(weights: PyTree) -> Float[Array, "batch n"]:
+        return jax.vmap(functools.partial(_criticise, config, units, weights, problem))(state.episodes)
+
+    def supervise(unroll: equations.Targets) -> Supervision:
+        target = jax.vmap(lambda slope, s: ravel(_where_continuous(slope, s)))(unroll.costate, state.episodes)
+        target = target * units.state.spread[None]
+        sound = unroll.info[-1].all(0) & jnp.isfinite(target).all(1)
+        target = jnp.where(sound[:, None], _bounded(config, state, target), 0)
+        return Supervision(target, sound.astype(float), sound.any())
+
+    batched = jax.vmap(step, (None, 0, 0))
+    done = config.improve(
+        state.actor, state.critic, batched, state.episodes, keys[1:], jax.vmap(critic), estimate, supervise
     )
-    costs, actions, alive, sound = out.info
-    target = jax.vmap(lambda slope, s: ravel(_where_continuous(slope, s)))(out.costate, state.episodes)
-    target = target * units.state.unit[None]
-    sound = sound.all(0) & jnp.isfinite(target).all(1)
-    target = _bounded(config, state, target)
-
-    def critic_loss(weights: PyTree) -> Array:
-        estimate = jax.vmap(functools.partial(_criticise, config, units, weights, problem))(state.episodes)
-        return equations.critic_loss(estimate, jnp.where(sound[:, None], target, 0), sound.astype(float))
-
-    loss, critic_gradient = jax.value_and_grad(critic_loss)(state.critic.weights)
-    # With nothing to learn from, momentum must not move the weights either.
-    gradients = jax.tree.map(lambda g: jnp.where(sound.any(), g, jnp.nan), (out.gradient, critic_gradient))
-    actor, actor_skipped = config.actor_optimiser.descend(state.actor, gradients[0])
-    trained, critic_skipped = config.critic_optimiser.descend(state.critic, gradients[1])
+    out, sound = done.unroll, done.supervision.weight > 0
+    costs, actions, alive, _ = out.info
 
     # An episode is judged beside the fresh starts of the same batch.
     cost, fresh = costs.mean(0), sound & (state.ages == 0)
@@ -164,17 +163,19 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
 
     ages = state.ages + config.lookahead
     over = ~alive.all(0) | ~sound | escaped | (ages >= _lifetimes(config, state))
-    starts = jax.vmap(problem.start)(keys[0])
+    starts = explore(problem, units, keys[0], jax.vmap(problem.start)(keys[0]))
     state = state.replace(
-        actor=actor,
-        critic=trained,
+        actor=done.actor,
+        critic=done.critic,
         units=units,
         episodes=jax.vmap(select)(over, starts, out.state),
         ages=jnp.where(over, 0, ages),
         dropped=state.dropped + (~sound).sum(dtype=jnp.int32),
     )
     shares = (flag.astype(float).mean() for flag in (escaped, ~sound))
-    return state, Info(cost.mean(where=sound), loss, *shares, actor_skipped | critic_skipped)  # type: ignore[call-arg]
+    return state, Info(
+        cost.mean(where=sound), done.critic_loss, *shares, done.actor_skipped | done.critic_skipped
+    )  # type: ignore[call-arg]
 
 
 def _bounded(config: Config, state: State, target: Float[Array, "batch n"]) -> Float[Array, "batch n"]:
@@ -197,7 +198,7 @@ def _lifetimes(config: Config, state: State) -> Float[Array, " batch"]:
 
 def _where_continuous(tree: PyTree, s: PyTree) -> list[Array]:
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(s), strict=True)
-    return [x for x, leaf in pairs if equations.is_continuous(leaf)]
+    return [x for x, leaf in pairs if is_continuous(leaf)]
 
 
 def _checked(state: State, s: PyTree) -> PyTree:
@@ -214,8 +215,8 @@ def _critic(config: Config, size: int) -> Any:
 
 def _act(config: Config, units: Units, weights: PyTree, problem: Problem, s: PyTree) -> Action:
     """The action before clipping."""
-    output = _actor(config, problem).apply(weights, units.inputs.standardise(problem.actor_inputs(s)))
-    return units.action.centre + units.action.unit * output.ravel()
+    output = _actor(config, problem).apply(weights, units.observed(problem, s))
+    return units.action.centre + units.action.spread * output.ravel()
 
 
 def _criticise(config: Config, units: Units, weights: PyTree, problem: Problem, s: PyTree) -> Array:
@@ -226,9 +227,9 @@ def _criticise(config: Config, units: Units, weights: PyTree, problem: Problem, 
         return _critic(config, len(vector)).apply(weights, jnp.where(units.needed, inputs, 0))
 
     output, pull = jax.vjp(answer, ravel(s))
-    if output.shape == units.state.unit.shape:
+    if output.shape == units.state.spread.shape:
         return output
-    return pull(jnp.ones_like(output))[0] * units.state.unit
+    return pull(jnp.ones_like(output))[0] * units.state.spread
 
 
 def _value_unit(config: Config, units: Units) -> Float[Array, ""]:

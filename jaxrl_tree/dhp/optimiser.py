@@ -1,7 +1,7 @@
 """Gradient descent for an actor or a critic, with every setting a leaf and all progress in the state."""
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,10 @@ from jaxrl_tree.core.pytree import Struct, all_finite, select, static
 
 Factory = Callable[..., optax.GradientTransformation]
 
-ADAM: Factory = functools.partial(optax.adam, b2=0.99)  # the targets move, so old gradients should fade
+
+def adam(rate: Float[Array, ""]) -> optax.GradientTransformation:
+    """The default. The targets move, so old gradients should fade sooner than they do in plain Adam."""
+    return optax.adam(rate, b2=0.99)
 
 
 class Trainee(Struct):
@@ -21,15 +24,20 @@ class Trainee(Struct):
 
     Attributes:
         weights: what is learned.
-        moments: the optax state.
+        moments: the arrays of the optax state, by their paths, so that a saved file holds no optax types.
         step: updates attempted, which is the place in the rate schedule.
         skipped: updates dropped because they were not finite.
     """
 
     weights: PyTree
-    moments: PyTree
+    moments: dict[str, Array]
     step: Int[Array, ""]
     skipped: Int[Array, ""]
+
+    @property
+    def stalled(self) -> Bool[Array, ""]:
+        """Whether most updates were skipped."""
+        return self.skipped > self.step // 2
 
 
 class Optimiser(Struct):
@@ -49,7 +57,7 @@ class Optimiser(Struct):
         *,
         final: float | Array = 0.0,
         clip: float | Array = 1.0,
-        factory: Factory = ADAM,
+        factory: Factory = adam,
     ) -> "Optimiser":
         """Validate the settings.
 
@@ -75,23 +83,36 @@ class Optimiser(Struct):
 
     def rate_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """The learning rate of one update."""
-        left = (1 + jnp.cos(jnp.pi * jnp.minimum(step.astype(float) / self.horizon, 1))) / 2
-        return self.rate * (self.final + (1 - self.final) * left)
+        schedule = optax.cosine_decay_schedule(self.rate, 1, self.final)  # its length cannot be traced
+        return jnp.asarray(schedule(step.astype(float) / self.horizon))
 
     def init(self, weights: PyTree) -> Trainee:
         """Start training these weights."""
         zero = jnp.zeros((), jnp.int32)
-        return Trainee(weights, self.factory(self.rate).init(weights), zero, zero)
+        return Trainee(weights, _by_path(self._chain(self.rate).init(weights)), zero, zero)
 
     def descend(self, trainee: Trainee, gradient: PyTree) -> tuple[Trainee, Bool[Array, ""]]:
         """One update, and whether it was skipped: one that is not finite changes only the counters."""
-        shrink = jnp.minimum(1, self.clip / optax.tree.norm(gradient))
-        clipped = jax.tree.map(lambda g: g * shrink.astype(g.dtype), gradient)
-        rule = self.factory(self.rate_at(trainee.step))
-        change, moments = rule.update(clipped, trainee.moments, trainee.weights)
-        new = optax.apply_updates(trainee.weights, change), moments
-        sound = (shrink > 0) & all_finite(new[0])  # a norm that is NaN or overflows fails the first test
-        weights, moments = select(sound, new, (trainee.weights, trainee.moments))
+        chain = self._chain(self.rate_at(trainee.step))
+        blank = jax.eval_shape(chain.init, trainee.weights)
+        if (needed := _by_path(blank)).keys() != trainee.moments.keys():
+            raise ValueError(
+                f"the state was trained with another optimiser: it has {list(trainee.moments)}, "
+                f"expected {list(needed)}"
+            )
+        moments = jax.tree.unflatten(jax.tree.structure(blank), [trainee.moments[path] for path in needed])
+        change, moments = chain.update(gradient, moments, trainee.weights)
+        new = optax.apply_updates(trainee.weights, change), _by_path(moments)
+        # `optax.apply_if_finite` would miss a norm that overflows, and weights that do.
+        skipped = ~all_finite((optax.tree.norm(gradient), new[0]))
+        weights, moments = select(skipped, (trainee.weights, trainee.moments), new)
         return Trainee(
-            weights, moments, trainee.step + 1, trainee.skipped + (~sound).astype(jnp.int32)
-        ), ~sound
+            weights, moments, trainee.step + 1, trainee.skipped + skipped.astype(jnp.int32)
+        ), skipped
+
+    def _chain(self, rate: Float[Array, ""]) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(self.clip), self.factory(rate))
+
+
+def _by_path(state: optax.OptState) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}

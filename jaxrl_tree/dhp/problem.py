@@ -1,4 +1,4 @@
-"""A control problem, and its states as flat vectors."""
+"""A control problem."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core import checks
-from jaxrl_tree.dhp.equations import is_continuous
+from jaxrl_tree.core.ravel import is_continuous, is_key, ravel
 
 Action = Float[Array, " action_dim"]
 
@@ -74,7 +74,7 @@ class Problem:
 
     def actor_inputs(self, state: PyTree) -> Float[Array, " observed"]:
         """What the actor sees, as one vector."""
-        return _numbers(state if self.observe is None else self.observe(state))
+        return ravel(state if self.observe is None else self.observe(state), discrete=True)
 
     def inputs(self, state: PyTree) -> Float[Array, " inputs"]:
         """What the critic sees: `actor_inputs`, and if that is an observation, the whole state after it."""
@@ -82,7 +82,7 @@ class Problem:
         if self.observe is None:
             return seen
         discrete = [leaf for leaf in jax.tree.leaves(state) if not is_continuous(leaf)]
-        return jnp.concatenate([seen, ravel(state), _numbers(discrete)])
+        return jnp.concatenate([seen, ravel(state), ravel(discrete, discrete=True)])
 
 
 def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
@@ -95,9 +95,7 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
         if is_continuous(given) and jnp.issubdtype(expected.dtype, jnp.integer):
             raise ValueError(f"{where} is {given.dtype}, but reset gives {expected.dtype}: write 0.0, not 0")
         given = given.reshape(expected.shape)
-        return (
-            given if jax.dtypes.issubdtype(given.dtype, jax.dtypes.prng_key) else given.astype(expected.dtype)
-        )
+        return given if is_key(given) else given.astype(expected.dtype)
 
     try:
         value = jax.tree.map(lambda _, part: jnp.asarray(part), like, value)
@@ -106,30 +104,3 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
             f"{name} has structure {jax.tree.structure(value)}, expected {jax.tree.structure(like)}"
         ) from None
     return jax.tree_util.tree_map_with_path(leaf, like, value)
-
-
-def ravel(state: PyTree) -> Float[Array, " n"]:
-    """The differentiable leaves of one state, end to end."""
-    return _numbers([leaf for leaf in jax.tree.leaves(state) if is_continuous(leaf)])
-
-
-def unravel(vector: Float[Array, " n"], like: PyTree, rest: Callable[[Array], Any] = lambda x: x) -> PyTree:
-    """The inverse of `ravel`. Each leaf that has no derivative becomes `rest` of that leaf of `like`."""
-    leaves, structure = jax.tree.flatten(like)
-    out, start = [], 0
-    for leaf in leaves:
-        if is_continuous(leaf):
-            out.append(vector[start : start + leaf.size].reshape(leaf.shape).astype(leaf.dtype))
-            start += leaf.size
-        else:
-            out.append(rest(leaf))
-    return jax.tree.unflatten(structure, out)
-
-
-def _numbers(tree: PyTree) -> Float[Array, " n"]:
-    """Every leaf but random keys, end to end."""
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
-    parts = [
-        x.astype(float).ravel() for x in leaves if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    ]
-    return jnp.concatenate([jnp.zeros(0), *parts])

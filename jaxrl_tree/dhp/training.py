@@ -5,25 +5,17 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.pytree import select
-from jaxrl_tree.dhp import jacobians
+from jaxrl_tree.dhp import jacobians, trainer
 from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.learner import Info, State, init, policy, update
 from jaxrl_tree.dhp.problem import Problem
 
 _UPDATE, _TRIAL = range(2)  # tags of the random streams
 _TRIALS = 32
-
-
-class Diverged(FloatingPointError):
-    """Training ended in something unusable. `state` and `history` are kept for a look at why."""
-
-    def __init__(self, message: str, state: PyTree = None, history: PyTree = None) -> None:
-        super().__init__(message)
-        self.state, self.history = state, history
 
 
 def run(
@@ -44,14 +36,7 @@ def run(
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, problem, num_steps, record, progress)
-    if not checks.is_traced(state.diverged) and state.diverged:
-        raise Diverged(
-            f"training diverged: after {state.step} updates ({state.actor.skipped} skipped as not finite), "
-            "the cost runs away or is not finite from most starts. Try lower rates, more steps, a discount "
-            "nearer to 1 or a longer lookahead, and check that the actions can hold the plant at all.",
-            state,
-            history,
-        )
+    trainer.refuse_diverged(state, symptom, state, history)
     return state, history
 
 
@@ -76,6 +61,29 @@ def train(
     return state.replace(diverged=state.diverged | flat), history
 
 
+def update_key(key: PRNGKeyArray, state: State) -> PRNGKeyArray:
+    """The key that a run gives to the next update."""
+    return loop.stream(key, _UPDATE, state.step)
+
+
+def judge(config: Config, state: State, key: PRNGKeyArray, problem: Problem) -> State:
+    """Play some episodes, and set `diverged` if training is over and the plant runs away in most."""
+    state, keys = (
+        state.replace(diverged=jnp.asarray(False)),
+        jax.random.split(loop.stream(key, _TRIAL, state.step), _TRIALS),
+    )
+    lost = jax.vmap(functools.partial(_runs_away, config, state, problem))(keys)
+    return state.replace(diverged=config.failed(state.actor, lost.sum() > _TRIALS // 2))
+
+
+def symptom(state: State) -> str:
+    """What is wrong with a learner that has diverged, and what to try."""
+    return (
+        "the cost runs away or is not finite from most starts. Try lower rates, more steps, a discount "
+        "nearer to 1 or a longer lookahead, and check that the actions can hold the plant at all."
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _run(
     config: Config,
@@ -87,15 +95,10 @@ def _run(
     progress: bool,
 ) -> tuple[State, Info]:
     def step(state: State) -> tuple[State, Info]:
-        return update(config, state, loop.stream(key, _UPDATE, state.step), problem)
+        return update(config, state, update_key(key, state), problem)
 
-    state = state.replace(diverged=jnp.asarray(False))
     state, history = loop.scan(step, state, num_steps, record, progress=progress)
-    keys = jax.random.split(loop.stream(key, _TRIAL, state.step), _TRIALS)
-    lost = jax.vmap(functools.partial(_runs_away, config, state, problem))(keys)
-    stalled = state.actor.skipped > state.step // 2
-    diverged = (state.step >= config.num_steps) & (stalled | (lost.sum() > _TRIALS // 2))
-    return state.replace(diverged=diverged), history
+    return judge(config, state, key, problem), history
 
 
 def _runs_away(config: Config, state: State, problem: Problem, key: PRNGKeyArray) -> Bool[Array, ""]:

@@ -1,7 +1,6 @@
 """The problem's own units, measured from it, so that one set of defaults serves any scale and offset."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxrl_tree.core.pytree import Struct, select, static
-from jaxrl_tree.dhp.problem import Action, Problem, ravel, unravel
+from jaxrl_tree.core.calibration import Calibration, mean_deviation
+from jaxrl_tree.core.pytree import Struct, all_finite, select, static
+from jaxrl_tree.core.ravel import ravel, unravel
+from jaxrl_tree.dhp.problem import Action, Problem
 
 _STARTS = 128
 _HOLD = 10  # steps for which a trial action is held
 _SLACK = 1.5  # a unit grows only once the spread is this many of it
 _RUNAWAY = 100  # a cost this many spreads above the worst at the start means that the plant has run away
-
-
-class Scale(Struct):
-    """An offset and a unit for each coordinate."""
-
-    centre: Float[Array, " n"]
-    unit: Float[Array, " n"]
-
-    def standardise(self, x: Float[Array, "*batch m"]) -> Float[Array, "*batch m"]:
-        """`x` in these units. It may hold only the first coordinates."""
-        centre, unit = (jnp.broadcast_to(v[: x.shape[-1]], x.shape) for v in (self.centre, self.unit))
-        return (x - centre) / unit
 
 
 class Units(Struct):
@@ -40,43 +29,52 @@ class Units(Struct):
         needed: which of the `inputs` the critic is shown.
         usual: the worst mean cost per step from any start, with the best constant action held.
         ceiling: the mean cost per step that no working policy comes near.
+        probe: the random actions of `explore`. They have no spread where the starts vary enough.
         ends: where `inputs`, `state` and `action` end in that vector.
     """
 
-    scale: Scale
+    scale: Calibration
     needed: Bool[Array, " inputs"]
     usual: Float[Array, ""]
     ceiling: Float[Array, ""]
+    probe: Calibration
     ends: tuple[int, int, int] = static()
 
     @property
-    def inputs(self) -> Scale:
+    def inputs(self) -> Calibration:
         """Of `Problem.inputs`."""
-        return self._part(0, self.ends[0])
+        return self.scale.part(0, self.ends[0])
 
     @property
-    def state(self) -> Scale:
+    def state(self) -> Calibration:
         """Of the differentiable part of the state."""
-        return self._part(*self.ends[:2])
+        return self.scale.part(*self.ends[:2])
 
     @property
-    def action(self) -> Scale:
+    def action(self) -> Calibration:
         """Of the action."""
-        return self._part(*self.ends[1:])
+        return self.scale.part(*self.ends[1:])
 
     @property
     def cost(self) -> Float[Array, ""]:
         """The unit of one step's cost."""
-        return self.scale.unit[-1]
+        return self.scale.spread[-1]
+
+    @property
+    def exploring(self) -> Bool[Array, ""]:
+        """Whether training needs `explore`."""
+        return self.probe.spread.any()
 
     def widen(self, rows: Float[Array, "batch n"], counts: Bool[Array, " batch"], rate: Array) -> "Units":
         """Raise each unit toward the spread of the `coordinates` that count, by at most the share `rate`."""
         spread = jnp.sqrt(jnp.mean(self.scale.standardise(rows) ** 2, 0, where=counts[:, None]))
         growth = rate * jnp.where(spread > _SLACK, jnp.minimum(spread - _SLACK, 1), 0)
-        return self.replace(scale=self.scale.replace(unit=self.scale.unit * (1 + growth)))
+        return self.replace(scale=self.scale.replace(spread=self.scale.spread * (1 + growth)))
 
-    def _part(self, start: int, stop: int) -> Scale:
-        return jax.tree.map(lambda x: x[start:stop], self.scale)
+    def observed(self, problem: Problem, s: PyTree) -> Float[Array, " observed"]:
+        """What the actor sees, in these units."""
+        seen = problem.actor_inputs(s)
+        return self.scale.part(0, len(seen)).standardise(seen)
 
 
 def coordinates(problem: Problem, s: PyTree, action: Action, cost: Float[Array, ""]) -> Float[Array, " n"]:
@@ -88,13 +86,49 @@ def measure(problem: Problem, key: PRNGKeyArray) -> Units:
     """Take the units from the spread of the starts, and from how the cost answers to a held action."""
     keys = jax.random.split(key, (1 + _HOLD, _STARTS))
     starts = jax.vmap(problem.start)(keys[0])
+    rows = jax.vmap(ravel)(starts)
+    alike = (rows == rows[:1]).all(0).any()
 
+    def attempt(_: Array, units: Units) -> Units:
+        probe = units.action.replace(spread=jnp.where(alike, units.action.spread, 0))
+        found = _measure(problem, explore(problem, units.replace(probe=probe), keys[0], starts), keys[1:])
+        return found.replace(probe=probe)
+
+    # Starts that are too alike say nothing of what matters, so the units are measured again from wider ones.
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_measure, problem, starts, keys[1:]))
+    return lax.fori_loop(0, 1 + alike.astype(int), attempt, blank)
+
+
+def explore(problem: Problem, units: Units, keys: PRNGKeyArray, starts: PyTree) -> PyTree:
+    """Exploring starts: if the starts are too alike, lead each away by up to `_HOLD` random actions.
+
+    From one fixed start, a policy meets too few states to be pinned down, or even to be stable. Actions,
+    unlike noise on the state, lead only where the plant can really be.
+    """
+
+    def wander(key: PRNGKeyArray, s: PyTree) -> PyTree:
+        length_key, action_key, step_key = jax.random.split(jax.random.fold_in(key, 1), 3)
+        length = jax.random.randint(length_key, (), 0, _HOLD + 1)
+
+        def advance(s: PyTree, given: tuple[Array, Action]) -> tuple[PyTree, None]:
+            t, action = given
+            following, _, done = problem.step(jax.random.fold_in(step_key, t), s, problem.clip(action))
+            return select((t < length) & ~done & all_finite(ravel(following)), following, s), None
+
+        actions = units.probe.restore(jax.random.normal(action_key, (_HOLD, problem.action_dim)))
+        return lax.scan(advance, s, (jnp.arange(_HOLD), actions))[0]
+
+    return lax.cond(units.exploring, lambda: jax.vmap(wander)(keys, starts), lambda: starts)
+
+
+@jax.jit
+def _measure(problem: Problem, starts: PyTree, keys: PRNGKeyArray) -> Units:
     @jax.jit
     def hold(actions: Float[Array, "starts action_dim"]) -> tuple[PyTree, Array]:
         def advance(states: PyTree, keys: PRNGKeyArray) -> tuple[PyTree, Array]:
             return jax.vmap(problem.step)(keys, states, jax.vmap(problem.clip)(actions))[:2]
 
-        return lax.scan(advance, starts, keys[1:])
+        return lax.scan(advance, starts, keys)
 
     def mean_costs(action: Action) -> Float[Array, " starts"]:
         return _finite(hold(jnp.tile(action, (_STARTS, 1)))[1].mean(0))
@@ -102,14 +136,16 @@ def measure(problem: Problem, key: PRNGKeyArray) -> Units:
     centre, held = _best_constant(problem, mean_costs)
     action = _action_scale(problem, mean_costs, centre, held)
     signs = np.random.default_rng(0).permuted(np.resize([1.0, -1.0], (problem.action_dim, _STARTS)), axis=1).T
-    trials = action.centre[None] + action.unit[None] * signs
+    trials = action.centre[None] + action.spread[None] * signs
     ends, costs = hold(trials)
     rows = jax.vmap(functools.partial(coordinates, problem))
     first, later = _finite(rows(starts, trials, costs[0])), _finite(rows(ends, trials, costs.mean(0)))
 
     # Coordinates that start all alike take their unit from later on; those that never vary, from their size.
     middle = jnp.nan_to_num(jnp.nanmean(first, 0))
-    unit, wider = jax.vmap(_spread)(jnp.stack([jnp.tile(first, (2, 1)), jnp.concatenate([first, later])]))
+    unit, wider = jax.vmap(mean_deviation)(
+        jnp.stack([jnp.tile(first, (2, 1)), jnp.concatenate([first, later])])
+    )
     for other in wider, jnp.abs(middle), 1:
         unit = jnp.where(unit > 0, unit, other)
     usual = jnp.nanmax(held)
@@ -117,7 +153,7 @@ def measure(problem: Problem, key: PRNGKeyArray) -> Units:
     one = jax.tree.map(lambda x: x[0], starts)
     inputs, size = problem.inputs(one).size, ravel(one).size
     layout = inputs, inputs + size, inputs + size + problem.action_dim
-    units = Units(Scale(middle, unit), jnp.ones(inputs, bool), usual, ceiling, layout)
+    units = Units(Calibration(middle, unit), jnp.ones(inputs, bool), usual, ceiling, action, layout)
     return units if problem.observe is None else units.replace(needed=_needed(problem, units, starts))
 
 
@@ -129,9 +165,9 @@ def _needed(problem: Problem, units: Units, starts: PyTree) -> Bool[Array, " inp
 
     def unresolved(s: PyTree) -> Array:
         def seen(vector: Array) -> Array:
-            return units.inputs.standardise(problem.actor_inputs(unravel(vector, s)))
+            return units.observed(problem, unravel(vector, s))
 
-        jacobian = jax.jacfwd(seen)(ravel(s)) * units.state.unit[None]
+        jacobian = jax.jacfwd(seen)(ravel(s)) * units.state.spread[None]
         return jnp.diag(jnp.linalg.inv(1e4 * jacobian.T @ jacobian + jnp.eye(jacobian.shape[1])))
 
     hidden = ~(jax.vmap(unresolved)(starts) < 0.01).all(0)
@@ -141,12 +177,6 @@ def _needed(problem: Problem, units: Units, starts: PyTree) -> Bool[Array, " inp
 
 def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, jnp.nan)
-
-
-def _spread(x: Float[Array, "starts *n"]) -> Float[Array, "*n"]:
-    """The mean absolute deviation, scaled to a normal's standard deviation; exactly 0 for a constant."""
-    x = x - jnp.nanmin(x, 0, keepdims=True)
-    return math.sqrt(math.pi / 2) * jnp.nanmean(jnp.abs(x - jnp.nanmean(x, 0, keepdims=True)), 0)
 
 
 def _best_constant(problem: Problem, costs: Callable[[Action], Array]) -> tuple[Action, Array]:
@@ -172,10 +202,12 @@ def _best_constant(problem: Problem, costs: Callable[[Action], Array]) -> tuple[
     return lax.fori_loop(0, 64 * size, attempt, (first, jnp.full(_STARTS, jnp.nan), stride))[:2]
 
 
-def _action_scale(problem: Problem, costs: Callable[[Action], Array], centre: Action, held: Array) -> Scale:
+def _action_scale(
+    problem: Problem, costs: Callable[[Action], Array], centre: Action, held: Array
+) -> Calibration:
     """The unit of an action is the change that matters as much to the cost as the choice of start does."""
     widest = jnp.full_like(centre, 2.0**40) if problem.low is None else (problem.high - problem.low) / 2
-    spread = _spread(held)
+    spread = mean_deviation(held)
     matters = jnp.where(spread > 0, spread, jnp.nanmean(jnp.abs(held)))
 
     def bisect(axis: Action, widest: Array) -> Array:
@@ -196,4 +228,4 @@ def _action_scale(problem: Problem, costs: Callable[[Action], Array], centre: Ac
     unit = jax.vmap(bisect)(jnp.eye(problem.action_dim), widest)
     if problem.low is not None:
         centre = jnp.clip(centre, problem.low + unit, problem.high - unit)
-    return Scale(centre, unit)
+    return Calibration(centre, unit)

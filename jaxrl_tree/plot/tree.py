@@ -10,8 +10,8 @@ from scipy import stats
 
 from jaxrl_tree import tree
 from jaxrl_tree.core import checks
-from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.tree import learner, units
+from jaxrl_tree.tree import units
+from jaxrl_tree.tree.distribution import gaussians
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
@@ -84,8 +84,8 @@ def policy(ax: "Axes", config: tree.Config, state: tree.State, *, dims: tuple[in
 
 def structure(ax: "Axes", config: tree.Config, state: tree.State) -> None:
     """The nodes and branches. A leaf's area shows its share of the mass."""
-    learner.check_state(config, state)
-    child, masses = np.asarray(state.nodes.branches.child), np.asarray(config.rule.masses(state.nodes)).sum(1)
+    masses = np.asarray(gaussians(config, state)[0]).sum(1)
+    child = np.asarray(state.nodes.branches.links.fields.child)
     leaves: list[tuple[int, int, float]] = []
 
     def draw(node: int, level: int) -> float:
@@ -126,21 +126,14 @@ def _projection(
     config: tree.Config, state: tree.State, depth: int | None, dims: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each Gaussian's share of the tree and of its node, and its moments on two standard axes."""
-    learner.check_state(config, state)
     axes = [
         checks.integer("dims[0]", dims[0], 0, config.stimulus_dim - 1),
         checks.integer("dims[1]", dims[1], 0, config.response_dim - 1) + config.stimulus_dim,
     ]
-    masses, joint = jax.device_get(_components(config, state, depth))
+    masses, joint = jax.device_get(gaussians(config, state, depth=depth))
     used, rows = masses > 0, joint.factor[:, :, axes].astype(float)
     shares = masses / np.maximum(masses.sum(1, keepdims=True), 1e-30)
     return np.stack([masses[used], shares[used]]), joint.mean[:, :, axes][used], (rows @ rows.mT)[used]
-
-
-@jax.jit(static_argnames="depth")
-def _components(config: tree.Config, state: tree.State, depth: int | None) -> tuple[jax.Array, Gaussian]:
-    nodes = learner.nodes_at(config, state, depth)
-    return config.rule.masses(nodes), nodes.joint
 
 
 def _seen(config: tree.Config, state: tree.State, dims: tuple[int, int]) -> Span:

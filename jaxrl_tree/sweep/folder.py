@@ -1,5 +1,6 @@
 """A sweep's folder: a manifest of what is being run, and one atomic file for each finished chunk."""
 
+import dataclasses
 import hashlib
 import json
 import re
@@ -12,6 +13,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_tree import store
+from jaxrl_tree.core.ravel import is_key
+from jaxrl_tree.store import pytrees
+from jaxrl_tree.store.document import Part
 from jaxrl_tree.sweep.grid import Grid
 
 _MANIFEST = "sweep.safetensors"
@@ -32,33 +36,86 @@ def stamp(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
+def labelled(like: Any, leaves: Sequence[np.ndarray]) -> Any:
+    """Plain arrays as the leaves of a pytree. Those that hold the data of random keys become keys again."""
+
+    def wrap(old: Any, new: np.ndarray) -> Any:
+        return jax.random.wrap_key_data(jax.numpy.asarray(new), dtype=old.dtype) if is_key(old) else new
+
+    return jax.tree.map(wrap, like, jax.tree.unflatten(jax.tree.structure(like), leaves))
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Some finished runs.
+
+    Attributes:
+        path: their file.
+        runs: their numbers.
+        outputs: with a row for each.
+        numbered: the outputs are a bare list of leaves, as format version 1 kept them.
+    """
+
+    path: Path
+    runs: np.ndarray
+    outputs: Part
+    numbered: bool
+
+    def restore(self, like: Any, axes: tuple[int, ...]) -> Any:
+        """The outputs as NumPy arrays in the structure of one run's, with these axes in front."""
+        like = jax.eval_shape(lambda tree: tree, like)
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype), like)
+        leaves = jax.tree.leaves(
+            pytrees.restore(self.path, self.outputs, jax.tree.leaves(like) if self.numbered else like)
+        )
+        return jax.tree.unflatten(
+            jax.tree.structure(like), [x if is_key(x) else np.asarray(x) for x in leaves]
+        )
+
+
 class Folder:
     """Keeps finished chunks. Opening it claims a new folder, or checks that an old one is this sweep's."""
 
     def __init__(self, path: store.PathLike, manifest: dict[str, Any]) -> None:
-        self.path = Path(path)
-        self.stamp = stamp(manifest)
+        self.path, self.manifest, self.stamp = Path(path), manifest, stamp(manifest)
         if not (self.path / _MANIFEST).exists():
             store.write(self.path / _MANIFEST, {}, manifest)
         if difference := _difference(store.read(self.path / _MANIFEST)[1], manifest):
-            raise ValueError(f"{path} holds a sweep with other settings: {difference}. Use another folder.")
+            raise ValueError(
+                f"{path} holds a sweep with other settings: {difference}. Use another folder; sweep.load "
+                "still opens this one."
+            )
 
-    def add(self, runs: np.ndarray, leaves: Sequence[np.ndarray]) -> None:
+    @classmethod
+    def open(cls, path: store.PathLike) -> "Folder":
+        """Whatever sweep is there."""
+        if not (Path(path) / _MANIFEST).is_file():
+            raise ValueError(f"{path} is not a sweep's folder: it has no {_MANIFEST}")
+        return cls(path, store.read(Path(path) / _MANIFEST)[1])
+
+    def add(self, runs: np.ndarray, outputs: Any) -> None:
         """Keep one chunk."""
-        arrays = {"runs": runs, **{str(i): leaf for i, leaf in enumerate(leaves)}}
-        store.write(self.path / f"runs-{runs[0]}-{runs[-1]}.safetensors", arrays, {"sweep": self.stamp})
+        path, about = (
+            self.path / f"runs-{runs[0]}-{runs[-1]}.safetensors",
+            {"sweep": self.stamp, "opener": "sweep.load"},
+        )
+        pytrees.write_document(path, {"runs": runs, "outputs": outputs}, about)
 
-    def chunks(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        """The run numbers and outputs of every chunk kept so far."""
+    def chunks(self) -> Iterator[Chunk]:
+        """Every chunk kept so far."""
         for path in sorted(self.path.glob("runs-*.safetensors")):
             try:
-                arrays, about = store.read(path)
+                document, about = pytrees.read_document(path)
             except ValueError as error:
                 raise ValueError(f"{error}. Delete that file to have its runs redone.") from None
             if about.get("sweep") != self.stamp:
                 raise ValueError(f"{path} belongs to a sweep with other settings. Use another folder.")
-            runs = arrays.pop("runs")
-            yield runs, [arrays[str(i)] for i in range(len(arrays))]
+            yield Chunk(
+                path,
+                document.children["['runs']"].array,
+                document.children["['outputs']"],
+                "numbered" in about,
+            )
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:

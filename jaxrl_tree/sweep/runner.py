@@ -16,8 +16,9 @@ from tqdm.auto import tqdm
 
 from jaxrl_tree import store
 from jaxrl_tree.core import checks
+from jaxrl_tree.core.ravel import is_key
 from jaxrl_tree.sweep import hosts
-from jaxrl_tree.sweep.folder import Folder, describe, stamp
+from jaxrl_tree.sweep.folder import Folder, describe, labelled, stamp
 from jaxrl_tree.sweep.grid import Grid
 from jaxrl_tree.sweep.result import Result
 
@@ -80,7 +81,10 @@ def run(
             leaf[runs] = row
 
     for saved in kept.chunks() if kept else ():
-        hold(*saved)
+        hold(
+            saved.runs,
+            [np.asarray(_plain(x)) for x in jax.tree.leaves(saved.restore(outputs, saved.runs.shape))],
+        )
     done = hosts.largest(held).copy()
 
     def work(idle: queue.SimpleQueue, runs: np.ndarray) -> None:
@@ -90,7 +94,7 @@ def run(
         finally:
             idle.put(compute)
         if kept:
-            kept.add(runs, rows)
+            kept.add(runs, labelled(outputs, rows))
         hold(runs, rows)
 
     quiet = not progress or jax.process_index() > 0
@@ -114,14 +118,7 @@ def run(
     finally:
         pool.shutdown(cancel_futures=True)  # on an interrupt, chunks in progress still finish and are kept
     hosts.exchange(leaves, held)
-
-    def label(like: Any, leaf: np.ndarray) -> Any:
-        leaf = leaf.reshape(*grid.shape, *leaf.shape[1:])
-        return jax.random.wrap_key_data(jnp.asarray(leaf), dtype=like.dtype) if store.is_key(like) else leaf
-
-    return Result(
-        jax.tree.map(label, outputs, jax.tree.unflatten(jax.tree.structure(outputs), leaves)), grid.axes
-    )
+    return Result(labelled(outputs, [x.reshape(*grid.shape, *x.shape[1:]) for x in leaves]), grid.axes)
 
 
 def _batched() -> bool:
@@ -130,7 +127,7 @@ def _batched() -> bool:
 
 
 def _plain(leaf: jax.Array) -> jax.Array:
-    return jax.random.key_data(leaf) if store.is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _trace(

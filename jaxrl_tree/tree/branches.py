@@ -1,7 +1,7 @@
 """The shape of a binary tree that grows and is pruned within fixed arrays.
 
 Node 0 is the root, and siblings sit side by side. Every change writes a few rows, whatever the capacity, and
-takes a `where` flag in the manner of `core.masked`.
+takes a `where` flag in the manner of `core.xla.masked`.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.core.xla import masked
-from jaxrl_tree.core.xla.masked import read, write
+from jaxrl_tree.core.xla.table import Table
 
 T = TypeVar("T")
 Index = Int[Array, ""]
@@ -22,22 +22,60 @@ Flag = Bool[Array, ""]
 MAX_LEVEL = 96  # a slowly moving stimulus grows a chain, so a branch may run far deeper than a full tree
 
 
-class Branches(Struct):
-    """Who is whose child.
+class Link(Struct):
+    """A node's ties.
 
     Attributes:
         child: the left child, or 0 at a leaf. The right child is next to it.
         parent: -1 at the root.
         level: 0 at the root.
-        leaves: how many leaves lie under each node.
+        leaves: how many leaves lie under it.
+    """
+
+    child: Int[Array, "*nodes"]
+    parent: Int[Array, "*nodes"]
+    level: Int[Array, "*nodes"]
+    leaves: Int[Array, "*nodes"]
+
+
+def descend(
+    child: Callable[[Index], Index],
+    start: Index,
+    fork: Callable[[Index, Index, Flag, T], tuple[Index, T]],
+    carry: T,
+    most: int,
+) -> tuple[Index, T]:
+    """Walk down any tree whose siblings sit side by side, for at most `most` levels.
+
+    `child(node)` is the left child, or 0. `fork(father, left, active, carry)` returns one of the children, or
+    the father to stop there, and must leave `carry` as it is unless `active`.
+    """
+
+    def step(at: tuple[Index, Index, T]) -> tuple[Index, Index, T]:
+        father, left, carry = at
+        node, carry = fork(father, left, left > 0, carry)
+        node = jnp.where(left > 0, node, father)
+        return node, jnp.where(node == father, 0, child(node)), carry
+
+    node, _, carry = masked.walk(lambda at: at[1] > 0, step, (start, child(start), carry), most)
+    return node, carry
+
+
+def sibling(node: Int[Array, "*nodes"]) -> Int[Array, "*nodes"]:
+    """The other child of a node's father. The root is its own."""
+    return jnp.maximum(node - 1 + 2 * (node & 1), 0)
+
+
+class Branches(Struct):
+    """Who is whose child.
+
+    Attributes:
+        links: a row for each node.
         free: a stack of unused sibling pairs. A pair's former descendants join it when the pair is reused.
         spare: the height of that stack.
     """
 
-    child: Int[Array, " nodes"]
-    parent: Int[Array, " nodes"]
-    level: Int[Array, " nodes"]
-    leaves: Int[Array, " nodes"]
+    links: Table[Link]
     free: Int[Array, " pairs"]
     spare: Int[Array, ""]
 
@@ -45,18 +83,31 @@ class Branches(Struct):
     def root(cls, depth: int) -> "Branches":
         """A lone root, with room for a full tree of this depth."""
         pairs = 2**depth - 1
-        zeros = jnp.zeros(2 * pairs + 1, jnp.int32)
+        links = Table.repeat(Link(*jnp.array([0, -1, 0, 1], jnp.int32)), 2 * pairs + 1)
         free = jnp.maximum(2 * (pairs - jnp.arange(pairs + 1, dtype=jnp.int32)) - 1, 0)
-        return cls(zeros, zeros - 1, jnp.zeros_like(zeros), zeros + 1, free, jnp.int32(pairs))
+        return cls(links, free, jnp.int32(pairs))
 
     @property
     def max_level(self) -> int:
         """No node lies deeper."""
-        return min(self.child.shape[-1] // 2, MAX_LEVEL)
+        return min(self.links.rows // 2, MAX_LEVEL)
 
-    def has_room(self, leaf: Index) -> Flag:
-        """Whether this leaf can be split."""
-        return (self.spare > 0) & (read(self.level, leaf) < self.max_level)
+    def child(self, node: Index) -> Index:
+        """A node's left child, or 0 at a leaf."""
+        return self.links.read(node, lambda link: link.child)
+
+    def has_room(self, node: Index) -> Flag:
+        """Whether this node is a leaf that can be split."""
+        room = self.links.read(node, lambda link: (link.child == 0) & (link.level < self.max_level))
+        return room & (self.spare > 0)
+
+    def parent(self, node: Index) -> Index:
+        """A node's father, or -1 at the root."""
+        return self.links.read(node, lambda link: link.parent)
+
+    def leaves(self, node: Index | int) -> Int[Array, ""]:
+        """How many leaves lie under a node."""
+        return self.links.read(node, lambda link: link.leaves)
 
     def climb(self, node: Index, visit: Callable[[Index, Flag, T], T], carry: T, where: Flag) -> T:
         """Call `visit(index, active, carry)` on `node` and then on each of its ancestors."""
@@ -64,43 +115,55 @@ class Branches(Struct):
         def step(at: tuple[Index, T]) -> tuple[Index, T]:
             node, carry = at
             index = jnp.maximum(node, 0)
-            return read(self.parent, index), visit(index, node >= 0, carry)
+            return self.parent(index), visit(index, node >= 0, carry)
 
         start = jnp.where(where, node, -1), carry
         return masked.walk(lambda at: at[0] >= 0, step, start, self.max_level + 1)[1]
 
-    def add_up(self, totals: Array, node: Index, amount: Array | int, where: Flag) -> Array:
-        """Add `amount` to the entries of `node` and its ancestors."""
-        return self.climb(node, lambda i, on, t: write(t, read(t, i) + amount, i, where=on), totals, where)
-
     def split(self, leaf: Index, where: Flag) -> tuple["Branches", Index]:
         """Give a leaf that `has_room` two children; also return the left one."""
         spare = self.spare - where
-        left = read(self.free, spare)
-        out, level = self.replace(spare=spare), read(self.level, leaf) + 1
+        left, out = masked.read(self.free, spare), self.replace(spare=spare)
         for node in left, left + 1:
             out = out._release(node, where)
-            out = write(out, Branches(None, leaf, level, 1, None, None), node, where=where)  # type: ignore[arg-type]
-        child = write(out.child, left, leaf, where=where)
-        return out.replace(child=child, leaves=out.add_up(out.leaves, leaf, 1, where)), left
+            out = out._set(
+                node, where, parent=leaf, level=out.links.read(leaf, lambda link: link.level + 1), leaves=1
+            )
+        return out._set(leaf, where, child=left)._count(leaf, 1, where), left
 
     def prune(self, node: Index, where: Flag) -> "Branches":
         """Make `node` a leaf."""
-        leaves = self.add_up(self.leaves, node, 1 - read(self.leaves, node), where)
-        return self._release(node, where).replace(leaves=leaves)
+        return self._count(node, 1 - self.leaves(node), where)._release(node, where)
+
+    def _set(self, node: Index, where: Flag, **changes: Array | int) -> "Branches":
+        return self.replace(links=self.links.change(node, lambda link: link.replace(**changes), where))
+
+    def _count(self, node: Index, more: Array | int, where: Flag) -> "Branches":
+        """Add to the leaves under `node` and under its ancestors."""
+
+        def add(at: tuple[Index, Table[Link]]) -> tuple[Index, Table[Link]]:
+            node, links = at
+            links, parent = links.update(
+                jnp.maximum(node, 0),
+                lambda link: (link.replace(leaves=link.leaves + more), link.parent),
+                node >= 0,
+            )
+            return parent, links
+
+        start = jnp.where(where, node, -1), self.links
+        return self.replace(links=masked.walk(lambda at: at[0] >= 0, add, start, self.max_level + 1)[1])
 
     def _release(self, node: Index, where: Flag) -> "Branches":
-        pair = read(self.child, node)
+        links, pair = self.links.update(node, lambda link: (link.replace(child=0), link.child), where)
         where = where & (pair > 0)
-        return self.replace(
-            child=write(self.child, 0, node, where=where),  # type: ignore[arg-type]
-            free=write(self.free, pair, self.spare, where=where),
-            spare=self.spare + where,
-        )
+        return Branches(links, masked.write(self.free, pair, self.spare, where=where), self.spare + where)
 
     def cut(self, depth: int) -> "Branches":
         """A view for reading, in which nodes at this depth are leaves."""
-        return self.replace(child=jnp.where(self.level >= depth, 0, self.child))
+        links = self.links.fields
+        return self.replace(
+            links=Table.of(links.replace(child=jnp.where(links.level >= depth, 0, links.child)))
+        )
 
     def sum_down(self, terms: Array) -> Array:
         """For every node, the sum of `terms` over it and its ancestors, by pointer doubling."""
@@ -109,15 +172,15 @@ class Branches(Struct):
             sums, above = carry
             return sums + jnp.where(above < 0, 0, sums[above]), jnp.where(above < 0, -1, above[above])
 
-        return lax.fori_loop(0, self.max_level.bit_length(), double, (terms, self.parent))[0]
+        return lax.fori_loop(0, self.max_level.bit_length(), double, (terms, self.links.fields.parent))[0]
 
     def live(self) -> Bool[Array, " nodes"]:
         """Which rows are part of the tree."""
-        rows = jnp.arange(len(self.child))
-        left = self.child[self.parent]
-        attached = (rows == 0) | ((self.parent >= 0) & (left > 0) & ((rows == left) | (rows == left + 1)))
+        links, rows = self.links.fields, jnp.arange(self.links.rows)
+        left = links.child[links.parent]
+        attached = (rows == 0) | ((links.parent >= 0) & (left > 0) & ((rows == left) | (rows == left + 1)))
         return self.sum_down((~attached).astype(jnp.int32)) == 0
 
     def tips(self) -> Bool[Array, " nodes"]:
         """Which rows are the tree's leaves."""
-        return self.live() & (self.child == 0)
+        return self.live() & (self.links.fields.child == 0)

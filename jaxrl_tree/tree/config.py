@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxrl_tree.core import checks
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.tree.default import DefaultRule
+from jaxrl_tree.tree.driver import driver
 from jaxrl_tree.tree.paper import PaperRule
 from jaxrl_tree.tree.rule import Rule
 
@@ -26,7 +27,7 @@ class Config(Struct):
 
     low: Float[Array, " dy"]
     high: Float[Array, " dy"]
-    rule: Rule[Any]
+    rule: Rule[Any, Any]
     stimulus_dim: int = static()
     depth: int = static()
     fuse: bool = static()
@@ -124,13 +125,13 @@ class Config(Struct):
 
     @classmethod
     def _checked(
-        cls, rule: Rule[Any], dx: int, low: Bounds, high: Bounds, depth: int, fuse: bool
+        cls, rule: Rule[Any, Any], dx: int, low: Bounds, high: Bounds, depth: int, fuse: bool
     ) -> "Config":
         dx = checks.integer("stimulus_dim", dx, 1, MAX_STIMULI)
         depth = checks.integer("depth", depth, 0, MAX_DEPTH)
         low, high = checks.bounds(low, high)
         dy = checks.integer("the length of low and high", len(low), 1, MAX_RESPONSES)
-        shapes = jax.tree.leaves(jax.eval_shape(lambda: rule.init(dx, dy, depth)))
+        shapes = jax.tree.leaves(jax.eval_shape(lambda: driver(rule).init(dx, dy, depth)))
         if (size := sum(math.prod(x.shape) * x.dtype.itemsize for x in shapes)) > MAX_BYTES:
             raise ValueError(
                 f"depth {depth} with {dx} stimuli and {dy} responses needs {size / 2**30:.1f} GiB, "

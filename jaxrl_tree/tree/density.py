@@ -16,6 +16,7 @@ from jaxrl_tree.core import checks, linalg
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, all_finite
 from jaxrl_tree.core.xla.masked import each, once, rank, read, write
+from jaxrl_tree.tree.branches import descend
 
 MAX_NUMBERS = 2**28  # in the nodes and points together: 1 GB
 _FLOOR = 1e-4  # the least variance of a node
@@ -74,14 +75,12 @@ def insert(tree: Density, point: Float[ArrayLike, " d"], blur: Float[ArrayLike, 
     capacity = len(tree.points)
 
     def add(tree: Density) -> Density:
-        def descend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            node, count = carry
-            first = read(tree.child, node)
-            far = _is_nearer_second(point, lax.dynamic_slice_in_dim(tree.nodes.mean, first, 2))
-            return first + far.astype(jnp.int32), write(count, read(count, node) + 1, node)
+        def fork(father: Array, left: Array, active: Array, count: Array) -> tuple[Array, Array]:
+            far = _is_nearer_second(point, lax.dynamic_slice_in_dim(tree.nodes.mean, left, 2))
+            return left + far, write(count, read(count, father) + 1, father, where=active)
 
-        leaf, count = lax.while_loop(
-            lambda c: read(tree.child, c[0]) > 0, descend, (jnp.int32(0), tree.count)
+        leaf, count = descend(
+            lambda i: read(tree.child, i), jnp.int32(0), fork, tree.count, len(tree.child) // 2
         )
         held = read(count, leaf) + 1
         node = read(tree.nodes, leaf).absorb(point, 1 / jnp.maximum(held, 2).astype(float))

@@ -13,8 +13,8 @@ from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.learner import State, Vector, explain, nodes_at, prepare
-from jaxrl_tree.tree.rule import Candidates
+from jaxrl_tree.tree.driver import Candidates
+from jaxrl_tree.tree.learner import State, Vector, check_state, explain, prepare, reader
 
 _query = functools.partial(jax.jit, static_argnames="depth")
 
@@ -46,7 +46,15 @@ class Solutions(Struct):
 
 def _candidates(config: Config, state: State, stimulus: Vector, depth: int | None) -> Candidates:
     x = prepare(config, state, stimulus)[1]
-    return config.rule.candidates(nodes_at(config, state, depth), x)
+    drive = reader(config, depth)
+    return drive.candidates(state.nodes, x, drive.visit(state.nodes, x))
+
+
+@_query
+def gaussians(config: Config, state: State, *, depth: int | None = None) -> tuple[Array, Gaussian]:
+    """Eq. 4 in standard units: a weight and a Gaussian over (x, y) for each expert of each row."""
+    check_state(config, state)
+    return reader(config, depth).mixture(state.nodes)
 
 
 @_query
@@ -104,8 +112,8 @@ def joint_log_prob(
     """The behaviour distribution p(x, y) of eq. 4: the weighted sum of the leaves' joint Gaussians."""
     stimulus, x = prepare(config, state, stimulus)
     y = units.standard_response(config, checks.array("raw", raw, (config.response_dim,)))
-    nodes = nodes_at(config, state, depth)
-    masses, densities = config.rule.masses(nodes), nodes.joint.log_prob(jnp.concatenate([x, y]))
+    masses, joint = gaussians(config, state, depth=depth)
+    densities = joint.log_prob(jnp.concatenate([x, y]))
     standard = special.logsumexp(jnp.where(masses > 0, jnp.log(masses) + densities, -jnp.inf))
     return (
         standard + units.stimulus_log_slope(state.stimuli, stimulus) - jnp.log(units.half_width(config)).sum()
@@ -125,6 +133,6 @@ def novelty(config: Config, state: State, stimulus: Vector) -> Float[Array, ""]:
     x = units.standard_stimulus(
         scale.replace(spread=jnp.where(scale.spread > 0, scale.spread, resolution)), stimulus
     )
-    u = jax.tree.map(lambda leaf: leaf[:, 0], state.nodes.joint).marginal(len(x)).whiten(x)
+    u = jax.tree.map(lambda leaf: leaf[:, 0], gaussians(config, state)[1]).marginal(len(x)).whiten(x)
     distances = jnp.where(state.nodes.branches.tips(), jnp.sqrt((u**2).mean(-1)), jnp.inf)
     return jnp.where(jnp.isfinite(stimulus).all(), distances.min(), jnp.inf)

@@ -8,16 +8,17 @@ from jax.scipy import special
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl_tree.core import checks
-from jaxrl_tree.core.calibration import Calibration
-from jaxrl_tree.core.pytree import Struct, all_finite, static
-from jaxrl_tree.core.xla.masked import read
+from jaxrl_tree.core.calibration import Calibrator
+from jaxrl_tree.core.pytree import Struct, all_finite, static, take
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.rule import Candidates, Choice, Nodes
+from jaxrl_tree.tree.driver import Candidates, Driver, Nodes, Visit, calibrate, driver
+from jaxrl_tree.tree.rule import Trial
 
 Vector = ArrayLike | list[float] | tuple[float, ...]
 
 _STALE = 0.5  # a decision that counts for less than this is reported as stale
+_WEIGHTLESS = 1e-12  # and one that counts for less than this teaches nothing
 
 
 class State(Struct):
@@ -33,8 +34,8 @@ class State(Struct):
     """
 
     nodes: Nodes
-    stimuli: Calibration
-    rewards: Calibration
+    stimuli: Calibrator
+    rewards: Calibrator
     step: Int[Array, ""]
     skipped: Int[Array, ""]
     depth: int = static()
@@ -42,7 +43,7 @@ class State(Struct):
     @property
     def leaves(self) -> Int[Array, ""]:
         """The size of the tree."""
-        return self.nodes.branches.leaves[..., 0]
+        return self.nodes.branches.links.fields.leaves[..., 0]
 
 
 class Decision(Struct):
@@ -82,11 +83,9 @@ class Info(Struct):
 @jax.jit
 def init(config: Config) -> State:
     """A lone root that knows nothing."""
-    nodes = config.rule.init(config.stimulus_dim, config.response_dim, config.depth)
+    nodes = driver(config.rule).init(config.stimulus_dim, config.response_dim, config.depth)
     zero = jnp.zeros((), jnp.int32)
-    return State(
-        nodes, Calibration.blank(config.stimulus_dim), Calibration.blank(1), zero, zero, config.depth
-    )
+    return State(nodes, Calibrator.blank(config.stimulus_dim), Calibrator.blank(1), zero, zero, config.depth)
 
 
 def check_state(config: Config, state: State) -> None:
@@ -98,9 +97,11 @@ def check_state(config: Config, state: State) -> None:
 def _describe(state: State) -> str:
     if not isinstance(state, State):
         return f"a {type(state).__name__}"
+    rows = state.nodes.rows
+    kind = type(rows.record.node).__name__
     return (
-        f"{type(state.nodes).__name__} of depth {state.depth}, with stimuli of shape "
-        f"{state.stimuli.centre.shape} and means of shape {state.nodes.joint.mean.shape}"
+        f"a tree of {kind} of depth {state.depth}, with stimuli of shape {state.stimuli.centre.shape} "
+        f"and rows of shape {' and '.join(str(array.shape) for array in rows.arrays.values())}"
     )
 
 
@@ -111,11 +112,9 @@ def prepare(config: Config, state: State, stimulus: Vector) -> tuple[Array, Arra
     return stimulus, units.standard_stimulus(state.stimuli, stimulus)
 
 
-def nodes_at(config: Config, state: State, depth: int | None) -> Nodes:
-    """The tree at a chosen resolution, or whole."""
-    return (
-        state.nodes if depth is None else config.rule.coarsen(state.nodes, checks.integer("depth", depth, 0))
-    )
+def reader(config: Config, depth: int | None) -> Driver:
+    """The driver that reads the tree at a chosen resolution, or whole."""
+    return driver(config.rule, None if depth is None else checks.integer("depth", depth, 0))
 
 
 def explain(config: Config, candidates: Candidates, raw: Float[Array, " dy"]) -> tuple[Array, Array]:
@@ -129,8 +128,10 @@ def explain(config: Config, candidates: Candidates, raw: Float[Array, " dy"]) ->
 def act(config: Config, state: State, key: PRNGKeyArray, stimulus: Vector) -> Decision:
     """Draw a response. It is within the bounds even if the stimulus is not finite; `update` skips those."""
     stimulus, x = prepare(config, state, stimulus)
-    raw = units.user_response(config, config.rule.respond(state.nodes, key, x)[0])
-    density = special.logsumexp(explain(config, config.rule.candidates(state.nodes, x), raw)[0])
+    drive = driver(config.rule)
+    visit, y, _, _ = drive.respond(state.nodes, x, key)
+    raw = units.user_response(config, y)
+    density = special.logsumexp(explain(config, drive.candidates(state.nodes, x, visit), raw)[0])
     return Decision(stimulus, jnp.clip(raw, config.low, config.high), raw, density)
 
 
@@ -139,8 +140,8 @@ def greedy(
     config: Config, state: State, stimulus: Vector, *, depth: int | None = None
 ) -> Float[Array, " dy"]:
     """The response without exploration. With `depth`, that of the tree cut there: 0 is the root alone."""
-    x = prepare(config, state, stimulus)[1]
-    y = config.rule.best(nodes_at(config, state, depth), x)
+    policy = reader(config, depth).visit(state.nodes, prepare(config, state, stimulus)[1]).policy
+    y = take(policy.responses.mean, policy.best)
     return jnp.clip(units.user_response(config, y), config.low, config.high)
 
 
@@ -160,12 +161,15 @@ def update(
     valid = all_finite((stimulus, raw, then, reward))
 
     credit_key, learn_key = jax.random.split(key)
-    candidates = config.rule.candidates(state.nodes, x)
+    drive = driver(config.rule)
+    visit = drive.visit(state.nodes, x)
+    candidates = drive.candidates(state.nodes, x, visit)
     densities, noises = explain(config, candidates, raw)
     culprit = jax.random.categorical(credit_key, densities)
-    choice = read(Choice(candidates.node, candidates.slot, noises), culprit)
+    node, expert, noise = take((candidates.node, candidates.expert, noises), culprit)
     weight = jnp.exp(jnp.minimum(special.logsumexp(densities) - then, 0))
-    return learn(config, state, learn_key, stimulus, x, choice, reward, weight, valid)
+    visit, trial = drive.revisit(state.nodes, x, visit, node), Trial(x, expert, noise, reward, weight)
+    return learn(config, state, learn_key, stimulus, visit, trial, valid)
 
 
 def learn(
@@ -173,23 +177,21 @@ def learn(
     state: State,
     key: PRNGKeyArray,
     stimulus: Float[Array, " dx"],
-    x: Float[Array, " dx"],
-    choice: Choice,
-    reward: Float[Array, ""],
-    weight: Float[Array, ""],
+    visit: Visit,
+    trial: Trial,
     valid: Bool[Array, ""],
 ) -> tuple[State, Info]:
-    """Hand a credited decision to the rule, and keep the units and the counters."""
-    ready = valid & (state.rewards.spread[0] > 0) & (weight > 1e-12)
-    score = state.rewards.standardise(reward[None])[0]
-    nodes, events = config.rule.learn(state.nodes, key, x, choice, score, weight, ready)
+    """Hand a trial, with its reward still in the user's units, to the driver. Keep the units and counters."""
+    ready = valid & ~state.rewards.waiting & (trial.weight > _WEIGHTLESS)
+    standard = trial.replace(reward=units.scores(state.rewards, trial.reward[None])[0])
+    nodes, events = driver(config.rule).learn(state.nodes, key, visit, standard, ready)
+    rewards = calibrate(state.rewards, trial.reward[None], valid)
     state = state.replace(
         nodes=nodes,
-        stimuli=state.stimuli.observe(stimulus, valid),
-        rewards=state.rewards.observe(reward[None], valid).forget(events.restarted),
+        stimuli=calibrate(state.stimuli, stimulus, valid),
+        rewards=rewards.replace(spread=jnp.where(events.recalibrate, 0, rewards.spread)),
         step=state.step + 1,
         skipped=state.skipped + ~valid,
     )
-    return state, Info(
-        events.grew, events.pruned, nodes.branches.spare == 0, valid & ~(weight >= _STALE), ~valid
-    )
+    stale = valid & ~(trial.weight >= _STALE)
+    return state, Info(events.grew, events.pruned, nodes.branches.spare == 0, stale, ~valid)

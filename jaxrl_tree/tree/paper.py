@@ -5,26 +5,28 @@ import jax.numpy as jnp
 from jax.scipy import special
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import Struct, select
-from jaxrl_tree.core.xla import masked
-from jaxrl_tree.core.xla.masked import read, write
-from jaxrl_tree.tree.branches import Branches, Flag, Index
+from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.tree.rule import (
     STIMULUS_SD,
-    Candidates,
-    Choice,
-    Events,
-    Nodes,
-    Response,
-    Rule,
+    Components,
+    Flag,
+    Lesson,
+    Place,
+    Policy,
     Scalar,
+    SoftRule,
     Stimulus,
+    Trial,
 )
 
 _WINDOW = 100  # responses that a node's performance remembers
 _INHERITED = 10  # how many of them a new child starts with
-_SCALE_WINDOW = 300
+_RANGE_WINDOW = 300  # rewards that the whole tree remembers
+_FIRST_MASS, _FIRST_SD = 10.0, 0.5  # behind the root's Gaussian, and of its responses
+_MOST = 0.99  # of a Gaussian's mass that one decision may take: all of it would leave no covariance
+_LOUDEST = 1e15  # rewards are cut here, so that their squares stay finite
 _TINY = 1e-30
 
 
@@ -54,38 +56,46 @@ def superior(a: Performance, b: Performance, margin: Array | float) -> Array:
     return student_cdf((a.mean - b.mean - margin) / (error + 1e-12), a.count + b.count)
 
 
-class Account(Struct):
-    """What a node has earned.
+class PaperNode(Struct):
+    """One Gaussian, and what it has earned.
 
     Attributes:
+        joint: over (stimulus, response).
         alpha: its coefficient beside its sibling (eq. 4).
-        mass: the probability mass behind its Gaussian.
+        mass: the probability mass behind it.
         performance: of its own responses.
         age: its responses since it was last compared with its father.
     """
 
-    alpha: Float[Array, "*nodes"]
-    mass: Float[Array, "*nodes"]
+    joint: Gaussian
+    alpha: Scalar
+    mass: Scalar
     performance: Performance
-    age: Float[Array, "*nodes"]
+    age: Scalar
 
 
-class PaperNodes(Nodes):
-    """One Gaussian to a node.
+class RewardRange(Struct):
+    """The rewards of the whole tree.
 
     Attributes:
-        accounts: per node.
-        overall: the performance of the whole tree, whose deviation is the unit of the margins.
+        overall: their moments. Their deviation is the unit of the margins.
         worst, best: the recent rewards that carry a mass of 0 and of 1.
     """
 
-    accounts: Account
     overall: Performance
     worst: Scalar
     best: Scalar
 
 
-class PaperRule(Rule[PaperNodes]):
+class Deposit(Struct):
+    """Probability mass to add at one point (x, y), and the weight of its trial."""
+
+    point: Float[Array, " dx+dy"]
+    mass: Scalar
+    weight: Scalar
+
+
+class PaperRule(SoftRule[PaperNode, RewardRange]):
     """See `Config.paper` for the settings."""
 
     forgetting: Scalar
@@ -94,191 +104,72 @@ class PaperRule(Rule[PaperNodes]):
     prune_margin: Scalar
     min_noise: Scalar
 
-    def init(self, dx: int, dy: int, depth: int) -> PaperNodes:
-        branches = Branches.root(depth)
-        broad = jnp.diag(jnp.concatenate([jnp.full(dx, STIMULUS_SD), jnp.full(dy, 0.5)]))
-        size, zero, one = len(branches.child), jnp.zeros(()), jnp.ones(())
-        root = (
-            Gaussian(jnp.zeros((1, dx + dy)), broad[None]),
-            Account(one, 10 * one, Performance(zero, zero, zero), zero),
-        )
-        joint, accounts = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), root)
-        return PaperNodes(branches, joint, accounts, Performance(one, zero, one), zero, one)
+    def root(self, dx: int, dy: int) -> tuple[RewardRange, PaperNode]:
+        zero, one = jnp.zeros(()), jnp.ones(())
+        broad = jnp.diag(jnp.concatenate([jnp.full(dx, STIMULUS_SD), jnp.full(dy, _FIRST_SD)]))
+        joint, untried = Gaussian(jnp.zeros(dx + dy), broad), Performance(zero, zero, zero)
+        node = PaperNode(joint, one, _FIRST_MASS * one, untried, zero)
+        return RewardRange(Performance(one, zero, one), zero, one), node
 
-    def _halt(self, nodes: PaperNodes, father: Performance, child: Performance) -> Array:
+    def components(self, shared: RewardRange, node: PaperNode) -> Components:
+        return Components(jax.tree.map(lambda x: x[None], node.joint), jnp.ones(1), node.alpha + _TINY)
+
+    def policy(self, shared: RewardRange, node: PaperNode, x: Stimulus) -> Policy:
+        """p(y | x) of eq. 2-3."""
+        response = node.joint.condition(node.joint.marginal(len(x)).whiten(x))
+        return Policy(jnp.ones(1), jax.tree.map(lambda x: x[None], response), 0)
+
+    def halts(self, shared: RewardRange, father: PaperNode, child: PaperNode) -> Scalar:
         """P_h of eq. 8."""
-        return superior(father, child, self.halt_margin * jnp.sqrt(nodes.overall.variance))
-
-    def _descend(self, nodes: PaperNodes, key: PRNGKeyArray | None, x: Stimulus) -> Index:
-        """The stochastic traversal of section 3; without a key, the likelier way at every fork."""
-
-        def step(at: tuple[Index, Flag]) -> tuple[Index, Flag]:
-            father, going = at
-            dice = (
-                jnp.full(2, 0.5) if key is None else jax.random.uniform(jax.random.fold_in(key, father), (2,))
-            )
-            child = _pick_child(nodes, father, x, dice[0])
-            performance = nodes.accounts.performance
-            going &= dice[1] >= self._halt(nodes, read(performance, father), read(performance, child))
-            return jnp.where(going, child, father), going & (read(nodes.branches.child, child) > 0)
-
-        start = jnp.int32(0), nodes.branches.child[0] > 0
-        return masked.walk(lambda at: at[1], step, start, nodes.branches.max_level)[0]
-
-    def respond(self, nodes: PaperNodes, key: PRNGKeyArray, x: Stimulus) -> tuple[Response, Choice]:
-        """Eq. 6: draw a node, and then from its conditional."""
-        path_key, noise_key = jax.random.split(key)
-        node = self._descend(nodes, path_key, x)
-        response = _conditional(read(nodes.joint, node, 0), x)
-        noise = jax.random.normal(noise_key, response.mean.shape)
-        return response.sample(noise), Choice(node, jnp.int32(0), noise)
-
-    def best(self, nodes: PaperNodes, x: Stimulus) -> Response:
-        return _conditional(read(nodes.joint, self._descend(nodes, None, x), 0), x).mean
-
-    def candidates(self, nodes: PaperNodes, x: Stimulus) -> Candidates:
-        """Eq. 5 with halting: a node responds if the traversal reaches it and goes no further."""
-        branches, rows = nodes.branches, jnp.arange(len(nodes.branches.child), dtype=jnp.int32)
-        joint = jax.tree.map(lambda leaf: leaf[:, 0], nodes.joint)
-        picked = _log_shares(branches, _log_coefficient(joint, nodes.accounts.alpha, x))
-        own = nodes.accounts.performance
-        halt = self._halt(nodes, jax.tree.map(lambda leaf: leaf[branches.parent], own), own)
-        reach = branches.sum_down(jnp.where(rows == 0, 0, picked + jnp.log1p(-halt)))
-        turned_back, left = picked + jnp.log(halt), branches.child
-        stop = jnp.where(left == 0, 0, jnp.logaddexp(turned_back[left], turned_back[left + 1]))
-        log_weight = jnp.where(branches.live(), reach + stop, -jnp.inf)
-        return Candidates(log_weight, _conditional(joint, x), rows, jnp.zeros_like(rows))
-
-    def masses(self, nodes: PaperNodes) -> Float[Array, "nodes slots"]:
-        shares = _log_shares(nodes.branches, jnp.log(nodes.accounts.alpha + _TINY)).at[0].set(0)
-        return jnp.where(nodes.branches.tips(), jnp.exp(nodes.branches.sum_down(shares)), 0)[:, None]
-
-    def coarsen(self, nodes: PaperNodes, depth: int) -> PaperNodes:
-        return nodes.replace(branches=nodes.branches.cut(depth))
+        margin = self.halt_margin * jnp.sqrt(shared.overall.variance)
+        return superior(father.performance, child.performance, margin)
 
     def learn(
-        self,
-        nodes: PaperNodes,
-        key: PRNGKeyArray,
-        x: Stimulus,
-        choice: Choice,
-        reward: Scalar,
-        weight: Scalar,
-        where: Flag,
-    ) -> tuple[PaperNodes, Events]:
-        """Section 4: the responder, its ancestors and one path below it take in the decision."""
-        node, reward = choice.node, jnp.clip(reward, -1e15, 1e15)
-        y = _conditional(read(nodes.joint, node, 0), x).sample(choice.noise)
-        decision = jnp.concatenate([x, jnp.clip(y, -1, 1)])
+        self, shared: RewardRange, node: PaperNode, place: Place, policy: Policy, trial: Trial
+    ) -> tuple[RewardRange, PaperNode, Lesson]:
+        """Turn the reward into mass, and note it in the responder's performance."""
+        reward, weight = jnp.clip(trial.reward, -_LOUDEST, _LOUDEST), trial.weight
         # Mass cannot be negative, so it is counted from the worst recent reward, wherever zero may lie.
-        overall = nodes.overall.record(reward, weight, _SCALE_WINDOW)
-        worst = jnp.minimum(reward, nodes.worst + weight * (overall.mean - nodes.worst) / _SCALE_WINDOW)
-        best = jnp.maximum(reward, nodes.best + weight * (overall.mean - nodes.best) / _SCALE_WINDOW)
+        overall = shared.overall.record(reward, weight, _RANGE_WINDOW)
+        worst = jnp.minimum(reward, shared.worst + weight * (overall.mean - shared.worst) / _RANGE_WINDOW)
+        best = jnp.maximum(reward, shared.best + weight * (overall.mean - shared.best) / _RANGE_WINDOW)
         mass = weight * (reward - worst) / jnp.maximum(best - worst, _TINY)
-        account = read(nodes.accounts, node)
-        due = where & (account.age + weight >= self.period)
-        account = account.replace(
-            performance=account.performance.record(reward, weight, _WINDOW),
-            age=jnp.where(due, 0, account.age + weight),
+        y = jnp.clip(policy.responses.sample(trial.noise[None])[0], -1, 1)
+        due = node.age + weight >= self.period
+        node = node.replace(
+            performance=node.performance.record(reward, weight, _WINDOW), age=~due * (node.age + weight)
         )
-        nodes = nodes.replace(
-            accounts=write(nodes.accounts, account, node, where=where),
-            overall=select(where, overall, nodes.overall),
-            worst=jnp.where(where, worst, nodes.worst),
-            best=jnp.where(where, best, nodes.best),
-        )
+        deposit = Deposit(jnp.concatenate([trial.x, y]), mass, weight)
+        return RewardRange(overall, worst, best), node, Lesson(due, message=deposit)
 
-        def fit(index: Index, active: Flag, nodes: PaperNodes) -> PaperNodes:
-            return self._fit(nodes, index, decision, mass, weight, active)
+    def absorb(self, node: PaperNode, lesson: Lesson) -> PaperNode:
+        """Add probability mass at the decision, forgetting a little of the old."""
+        deposit: Deposit = lesson.message
+        kept = 1 - deposit.weight * self.forgetting
+        mass = kept * node.mass + deposit.mass
+        joint = node.joint.absorb(deposit.point, jnp.minimum(deposit.mass / (mass + _TINY), _MOST))
+        return node.replace(joint=self._floored(joint), alpha=kept * node.alpha + deposit.mass, mass=mass)
 
-        def fit_below(at: tuple[Index, Flag, PaperNodes]) -> tuple[Index, Flag, PaperNodes]:
-            father, going, nodes = at
-            child = _pick_child(
-                nodes, father, decision, jax.random.uniform(jax.random.fold_in(key, father + 1))
-            )
-            return child, going & (read(nodes.branches.child, child) > 0), fit(child, going, nodes)
+    def fade(self, node: PaperNode, lesson: Lesson) -> PaperNode:
+        """Siblings forget together, so that their coefficients stay comparable."""
+        return node.replace(alpha=(1 - lesson.message.weight * self.forgetting) * node.alpha)
 
-        nodes = nodes.branches.climb(node, fit, nodes, where)
-        start = node, where & (read(nodes.branches.child, node) > 0), nodes
-        nodes = masked.walk(lambda at: at[1], fit_below, start, nodes.branches.max_level)[2]
+    def review(
+        self, shared: RewardRange, node: PaperNode, father: PaperNode, place: Place, key: PRNGKeyArray
+    ) -> tuple[Flag, Flag]:
+        """Eq. 9: prune with P_p, or grow with P_g. A lone root has no father to beat, and splits."""
+        die, margin = jax.random.uniform(key), self.prune_margin * jnp.sqrt(shared.overall.variance)
+        prune = die < superior(father.performance, node.performance, margin)
+        return prune, place.root | (1 - die < superior(node.performance, father.performance, 0.0))
 
-        def compare(carry: tuple[PaperNodes, Events]) -> tuple[PaperNodes, Events]:
-            return self._restructure(carry[0], jax.random.fold_in(key, 0), node, due)
+    def split(self, shared: RewardRange, node: PaperNode) -> PaperNode:
+        """Eq. 10."""
+        inherited = node.performance.replace(count=jnp.minimum(node.performance.count, _INHERITED))
 
-        no = jnp.asarray(False)
-        return masked.when(due, compare, (nodes, Events(no, no, no)))
+        def child(half: Gaussian) -> PaperNode:
+            return PaperNode(self._floored(half), node.mass / 2, node.mass / 2, inherited, jnp.zeros(()))
 
-    def _fit(
-        self, nodes: PaperNodes, node: Index, decision: Array, mass: Scalar, weight: Scalar, where: Flag
-    ) -> PaperNodes:
-        """Add probability mass at `decision` to one node, forgetting a little of the old."""
-        kept, account, sibling = 1 - weight * self.forgetting, read(nodes.accounts, node), _sibling(node)
-        account = account.replace(alpha=kept * account.alpha + mass, mass=kept * account.mass + mass)
-        share = jnp.minimum(mass / (account.mass + _TINY), 0.99)
-        joint = self._floored(read(nodes.joint, node, 0).absorb(decision, share))
-        accounts = write(nodes.accounts, account, node, where=where)
-        alpha = write(accounts.alpha, kept * read(accounts.alpha, sibling), sibling, where=where & (node > 0))
-        return nodes.replace(
-            joint=write(nodes.joint, joint, node, 0, where=where), accounts=accounts.replace(alpha=alpha)
-        )
+        return jax.vmap(child)(node.joint.split(node.joint.principal_axis()))
 
     def _floored(self, gaussian: Gaussian) -> Gaussian:
-        pivots = jnp.eye(gaussian.mean.shape[-1], dtype=bool)
-        return gaussian.replace(
-            factor=jnp.where(pivots, jnp.maximum(gaussian.factor, self.min_noise), gaussian.factor)
-        )
-
-    def _restructure(
-        self, nodes: PaperNodes, key: PRNGKeyArray, node: Index, where: Flag
-    ) -> tuple[PaperNodes, Events]:
-        """Eq. 9: prune under the father with P_p, or split a leaf (eq. 10) with P_g. A lone root splits."""
-        father = jnp.maximum(read(nodes.branches.parent, node), 0)
-        account, fathers = read(nodes.accounts, node), read(nodes.accounts.performance, father)
-        die = jax.random.uniform(key)
-        margin = self.prune_margin * jnp.sqrt(nodes.overall.variance)
-        prune = where & (node > 0) & (die < superior(fathers, account.performance, margin))
-        wanted = (node == 0) | (1 - die < superior(account.performance, fathers, 0.0))
-        grow = (
-            where & ~prune & wanted & (read(nodes.branches.child, node) == 0) & nodes.branches.has_room(node)
-        )
-
-        parent = read(nodes.joint, node, 0)
-        halves = parent.split(parent.principal_axis())
-        inherited = account.performance.replace(count=jnp.minimum(account.performance.count, _INHERITED))
-        account = Account(account.mass / 2, account.mass / 2, inherited, jnp.zeros(()))
-        branches, left = nodes.branches.prune(father, prune).split(node, grow)
-        joint, accounts = nodes.joint, nodes.accounts
-        for side in 0, 1:
-            joint = write(joint, self._floored(read(halves, side)), left + side, 0, where=grow)
-            accounts = write(accounts, account, left + side, where=grow)
-        nodes = nodes.replace(branches=branches, joint=joint, accounts=accounts)
-        return nodes, Events(grow, prune, jnp.asarray(False))
-
-
-def _conditional(joint: Gaussian, x: Stimulus) -> Gaussian:
-    """p(y | x) of eq. 2-3."""
-    return joint.condition(joint.marginal(len(x)).whiten(x))
-
-
-def _log_coefficient(joint: Gaussian, alpha: Array, point: Array) -> Array:
-    """log alpha c of eq. 5, for a stimulus or for a whole decision."""
-    return jnp.log(alpha + _TINY) + joint.marginal(len(point)).log_prob(point)
-
-
-def _pick_child(nodes: PaperNodes, father: Index, point: Array, die: Scalar) -> Index:
-    """Step 1 of eq. 6, between two siblings."""
-    left = read(nodes.branches.child, father)
-    a, b = (
-        _log_coefficient(read(nodes.joint, i, 0), read(nodes.accounts.alpha, i), point)
-        for i in (left, left + 1)
-    )
-    return left + (die >= jax.nn.sigmoid(a - b))
-
-
-def _sibling(node: Array) -> Array:
-    return jnp.maximum(node - 1 + 2 * (node & 1), 0)
-
-
-def _log_shares(branches: Branches, log_coefficient: Array) -> Array:
-    """Every node's share beside its sibling."""
-    return jax.nn.log_sigmoid(log_coefficient - log_coefficient[_sibling(jnp.arange(len(branches.child)))])
+        return gaussian.replace(factor=linalg.floor_pivots(gaussian.factor, self.min_noise))

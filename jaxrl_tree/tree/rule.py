@@ -1,97 +1,179 @@
-"""What a learning rule is. Rules work in standard units: stimuli and responses fill about [-1, 1]."""
+"""What a learning rule is: a few pure functions, with one node in and one node out.
+
+A rule defines two pytrees: its `Node`, and what the whole tree has in common, its `Shared`. The driver
+stores them, finds the nodes that a decision concerns, and discards a result that is not wanted, so a rule
+never sees a table or a mask. Rules work in standard units: stimuli and responses fill about [-1, 1].
+"""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct
-from jaxrl_tree.tree.branches import Branches
 
 Stimulus = Float[Array, " dx"]
 Response = Float[Array, " dy"]
 Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+
+Node = TypeVar("Node")
+Shared = TypeVar("Shared")
 
 STIMULUS_SD = 3**-0.5  # that of a uniform stimulus on [-1, 1]
+_TRUSTED = 16  # how many times its usual squared distance from a node a stimulus may lie
 
 
-class Nodes(Struct):
-    """The tree of Gaussians. Each rule adds its own records of reward.
+class Policy(Struct):
+    """One node's p(y | x): a mixture of experts. A subclass can carry more from `policy` to `learn`.
 
     Attributes:
-        branches: the shape of the tree.
-        joint: each node's Gaussians over (stimulus, response). Those of one node share a stimulus marginal.
+        shares: each expert's chance to respond.
+        responses: their Gaussians over y.
+        best: the expert whose mean is the response without exploration.
     """
 
-    branches: Branches
-    joint: Gaussian  # [nodes, slots]
+    shares: Float[Array, " experts"]
+    responses: Gaussian
+    best: Int[ArrayLike, ""]
 
 
-class Choice(Struct):
-    """Which Gaussian responded, and the standard normal noise that gave its response."""
+class Components(Struct):
+    """One node's part of the behaviour distribution p(x, y) of eq. 4.
 
-    node: Int[Array, "*batch"]
-    slot: Int[Array, "*batch"]
-    noise: Float[Array, "*batch dy"]
+    Attributes:
+        joint: its experts' Gaussians over (x, y). They share a stimulus marginal.
+        shares: their weights within the node.
+        mass: the node's weight: beside the other leaves if gated, and beside its sibling if soft.
+    """
 
-
-class Candidates(Struct):
-    """The Gaussians that may respond to one stimulus: p(y | x) of eq. 5."""
-
-    log_weight: Float[Array, " candidates"]
-    response: Gaussian  # [candidates]
-    node: Int[Array, " candidates"]
-    slot: Int[Array, " candidates"]
+    joint: Gaussian
+    shares: Float[Array, "*nodes experts"]
+    mass: Float[Array, "*nodes"]
 
 
-class Events(Struct):
-    """What one reward did to the tree. `restarted` asks for the rewards' units to be measured again."""
+class Trial(Struct):
+    """A decision with its reward.
 
-    grew: Bool[Array, ""]
-    pruned: Bool[Array, ""]
-    restarted: Bool[Array, ""]
+    Attributes:
+        x: the stimulus.
+        expert: who responded.
+        noise: the standard normal draw that gave its response.
+        reward: standardised.
+        weight: in (0, 1]; below 1 if the tree has become less likely to make this decision.
+    """
+
+    x: Stimulus
+    expert: Int[Array, ""]
+    noise: Response
+    reward: Scalar
+    weight: Scalar
 
 
-N = TypeVar("N", bound=Nodes)
+class Place(Struct):
+    """Where a node stands in the tree.
+
+    Attributes:
+        root: whether it is the root.
+        leaves: the size of the whole tree.
+        shortfall: in a gated tree, the last `Lesson.shortfall` of a leaf, or their sum under a node.
+    """
+
+    root: Flag
+    leaves: Scalar
+    shortfall: Scalar
 
 
-class Rule(Struct, Generic[N], abc.ABC):
-    """How a tree responds and learns. The fields of a subclass are its settings."""
+class Lesson(Struct):
+    """What `learn` asks of the driver.
+
+    Attributes:
+        review: the node is due for `review`.
+        heeded: if not, the node stays as it was, and only the shared part changes.
+        shortfall: how far this leaf has lately earned less than it did; see `GatedRule.fails`.
+        restart: a gated tree must `regrow` from its root.
+        message: any pytree, for `GatedRule.regrow` or `SoftRule.absorb`.
+    """
+
+    review: Bool[ArrayLike, ""]
+    heeded: Bool[ArrayLike, ""] = True
+    shortfall: Float[ArrayLike, ""] = 0.0
+    restart: Bool[ArrayLike, ""] = False
+    message: Any = None
+
+
+class Rule(Struct, Generic[Node, Shared], abc.ABC):
+    """What every rule has. Subclass `GatedRule` or `SoftRule`, with the settings as fields."""
 
     @abc.abstractmethod
-    def init(self, dx: int, dy: int, depth: int) -> N:
-        """A lone root."""
+    def root(self, dx: int, dy: int) -> tuple[Shared, Node]:
+        """A tree that knows nothing."""
 
     @abc.abstractmethod
-    def respond(self, nodes: N, key: PRNGKeyArray, x: Stimulus) -> tuple[Response, Choice]:
-        """A draw from `candidates`, by one descent."""
-
-    @abc.abstractmethod
-    def best(self, nodes: N, x: Stimulus) -> Response:
-        """The response without exploration."""
-
-    @abc.abstractmethod
-    def candidates(self, nodes: N, x: Stimulus) -> Candidates:
-        """The exact distribution of `respond`."""
+    def policy(self, shared: Shared, node: Node, x: Stimulus) -> Policy:
+        """How this node responds to x."""
 
     @abc.abstractmethod
     def learn(
-        self,
-        nodes: N,
-        key: PRNGKeyArray,
-        x: Stimulus,
-        choice: Choice,
-        reward: Scalar,
-        weight: Scalar,
-        where: Bool[Array, ""],
-    ) -> tuple[N, Events]:
-        """Learn from a standardised reward, with a weight in (0, 1]. Nothing changes unless `where`."""
+        self, shared: Shared, node: Node, place: Place, policy: Any, trial: Trial
+    ) -> tuple[Shared, Node, Lesson]:
+        """Update the node that responded, whose `policy` for the trial's stimulus is given."""
 
     @abc.abstractmethod
-    def masses(self, nodes: N) -> Float[Array, "nodes slots"]:
-        """The coefficients alpha of eq. 4: they sum to 1 over the leaves, and are 0 elsewhere."""
+    def components(self, shared: Shared, node: Node) -> Components:
+        """The node as Gaussians over (x, y), for densities, summaries and plots."""
+
+
+class GatedRule(Rule[Node, Shared]):
+    """Fixed hyperplanes lead each stimulus to one leaf, and only leaves respond and learn."""
 
     @abc.abstractmethod
-    def coarsen(self, nodes: N, depth: int) -> N:
-        """The tree at a lower resolution (eq. 1), for reading only."""
+    def review(self, shared: Shared, node: Node, place: Place, trial: Trial) -> tuple[Node, Flag]:
+        """Do a leaf's rare work, and say whether it should split."""
+
+    @abc.abstractmethod
+    def split(self, shared: Shared, node: Node) -> tuple[Float[Array, " dx+1"], Node]:
+        """A gate, and two children, stacked. A stimulus goes to the second if gate . (x, 1) > 0."""
+
+    def fails(self, shared: Shared, shortfall: Scalar, leaves: Scalar) -> Flag:
+        """Whether a subtree of this many leaves, with this summed shortfall, is pruned. By default, no."""
+        return jnp.asarray(False)
+
+    def regrow(self, shared: Shared, node: Node, place: Place, lesson: Lesson) -> tuple[Shared, Node, Flag]:
+        """The leaf that replaces a pruned subtree, and whether to measure the rewards' units again."""
+        return shared, node, jnp.asarray(False)
+
+
+class SoftRule(Rule[Node, Shared]):
+    """A node is one Gaussian. Siblings compete by their densities, and any node may respond (eq. 4-6)."""
+
+    @abc.abstractmethod
+    def halts(self, shared: Shared, father: Node, child: Node) -> Scalar:
+        """The probability that a descent turns back from the child, so that the father responds."""
+
+    @abc.abstractmethod
+    def absorb(self, node: Node, lesson: Lesson) -> Node:
+        """Update a node on the path through the responder. `lesson.message.point` is the decision (x, y)."""
+
+    @abc.abstractmethod
+    def fade(self, node: Node, lesson: Lesson) -> Node:
+        """Update the sibling of such a node."""
+
+    @abc.abstractmethod
+    def review(
+        self, shared: Shared, node: Node, father: Node, place: Place, key: PRNGKeyArray
+    ) -> tuple[Flag, Flag]:
+        """Whether to prune under the father, and whether the node should split if it is a leaf."""
+
+    @abc.abstractmethod
+    def split(self, shared: Shared, node: Node) -> Node:
+        """Two children, stacked."""
+
+
+def whiten(stimulus: Gaussian, x: Stimulus) -> Float[Array, " dx"]:
+    """x in a node's whitened coordinates, held to a distance at which linear responses can be trusted."""
+    u, limit = stimulus.whiten(x), _TRUSTED * (len(x) + 1)
+    return u * jnp.sqrt(limit / jnp.maximum(linalg.dot(u, u), limit))

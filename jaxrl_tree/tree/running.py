@@ -13,7 +13,9 @@ from jaxrl_tree.core.loop import EVERYTHING, Record
 from jaxrl_tree.core.pytree import Struct, all_finite, static
 from jaxrl_tree.tree import learner, units
 from jaxrl_tree.tree.config import Config
+from jaxrl_tree.tree.driver import driver
 from jaxrl_tree.tree.learner import State
+from jaxrl_tree.tree.rule import Trial
 
 _OBSERVE, _ACT, _REWARD, _LEARN = range(4)  # the random streams
 
@@ -139,12 +141,13 @@ def _step(
     """One fresh decision: who made it is known, so it needs neither a density nor a weight."""
     keys = [jax.random.fold_in(stream, state.step) for stream in streams]
     stimulus, x = learner.prepare(config, state, stimulus)
-    y, choice = config.rule.respond(state.nodes, keys[_ACT], x)
+    visit, y, expert, noise = driver(config.rule).respond(state.nodes, x, keys[_ACT])
     response = jnp.clip(units.user_response(config, y), config.low, config.high)
     world, reward = outcome(keys[_REWARD], response)
     reward = checks.array("reward", reward, ())
     valid = all_finite((stimulus, reward))
-    state, info = learner.learn(config, state, keys[_LEARN], stimulus, x, choice, reward, jnp.ones(()), valid)
+    trial = Trial(x, expert, noise, reward, jnp.ones(()))
+    state, info = learner.learn(config, state, keys[_LEARN], stimulus, visit, trial, valid)
     row = History(
         reward, None, stimulus, response, state.leaves, info.grew, info.pruned, info.full, info.skipped
     )

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.learner import State, check_state
+from jaxrl_tree.tree.distribution import gaussians
+from jaxrl_tree.tree.learner import State
 
 
 def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
     """The tree's size, then a line per node. A leaf shows its mass, its centre and its responses there."""
-    check_state(config, state)
-    dx, joint, child = config.stimulus_dim, state.nodes.joint, np.asarray(state.nodes.branches.child)
-    masses = np.asarray(config.rule.masses(state.nodes))
+    masses, joint = jax.device_get(gaussians(config, state))
+    dx, links = config.stimulus_dim, jax.device_get(state.nodes.branches.links).fields
     centres = np.asarray(units.user_stimulus(state.stimuli, joint.mean[:, 0, :dx]))
     responses = np.asarray(units.user_response(config, joint.mean[..., dx:]))
     noises = np.linalg.norm(joint.factor[..., dx:, dx:], axis=-1) * np.asarray(units.half_width(config))
@@ -22,16 +23,16 @@ def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
         return np.array2string(values, threshold=6, edgeitems=2, formatter={"float_kind": "{:.3g}".format})
 
     def lines(node: int, indent: str) -> Iterator[str]:
-        if child[node]:
-            yield f"{indent}+ {state.nodes.branches.leaves[node]} leaves"
+        if links.child[node]:
+            yield f"{indent}+ {links.leaves[node]} leaves"
             for side in 0, 1:
-                yield from lines(child[node] + side, indent + "  ")
+                yield from lines(links.child[node] + side, indent + "  ")
             return
         used = [k for k in np.argsort(-masses[node]) if masses[node, k] >= 0.05 * masses[node].sum()]
         said = " or ".join(f"{numbers(responses[node, k])} ± {numbers(noises[node, k])}" for k in used)
         yield f"{indent}- {masses[node].sum():.1%} near {numbers(centres[node])}: {said}"
 
-    levels = np.asarray(state.nodes.branches.level)[np.asarray(state.nodes.branches.tips())]
+    levels = links.level[np.asarray(state.nodes.branches.tips())]
     head = (
         f"{type(config.rule).__name__}: {state.leaves} of {2**config.depth} leaves, "
         f"down to level {levels.max()}, after {state.step} rewards ({state.skipped} skipped)"

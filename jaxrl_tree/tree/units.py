@@ -3,36 +3,38 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_tree.core.calibration import Calibration
+from jaxrl_tree.core.calibration import LARGEST, Calibration
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.rule import STIMULUS_SD
 
 _KNEE = 3.0  # past this many standard deviations, a stimulus is compressed logarithmically
 
 
-def squash(scores: Float[Array, "*batch dx"]) -> Float[Array, "*batch dx"]:
+def scores(calibration: Calibration, values: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Finite z-scores. A value that is not finite reads 0."""
+    return jnp.clip(jnp.where(jnp.isfinite(values), calibration.standardise(values), 0), -LARGEST, LARGEST)
+
+
+def squash(z: Float[Array, "*batch dx"]) -> Float[Array, "*batch dx"]:
     """The standard stimulus for z-scores."""
-    size = jnp.minimum(jnp.abs(scores) / _KNEE, 1e18)
+    size = jnp.minimum(jnp.abs(z) / _KNEE, 1e18)
     # This is asinh, at a third of the price.
-    return STIMULUS_SD * _KNEE * jnp.sign(scores) * jnp.log(size + jnp.sqrt(1 + size**2))
+    return STIMULUS_SD * _KNEE * jnp.sign(z) * jnp.log(size + jnp.sqrt(1 + size**2))
 
 
 def standard_stimulus(calibration: Calibration, stimulus: Float[Array, " dx"]) -> Float[Array, " dx"]:
     """A coordinate that has not varied yet, or is not finite, reads 0."""
-    return squash(calibration.standardise(stimulus))
+    return squash(scores(calibration, stimulus))
 
 
 def user_stimulus(calibration: Calibration, x: Float[Array, "*batch dx"]) -> Float[Array, "*batch dx"]:
     """The inverse of `standard_stimulus`."""
-    spread = jnp.broadcast_to(calibration.spread, x.shape)
-    return jnp.broadcast_to(calibration.centre, x.shape) + spread * _KNEE * jnp.sinh(
-        x / (STIMULUS_SD * _KNEE)
-    )
+    return calibration.restore(_KNEE * jnp.sinh(x / (STIMULUS_SD * _KNEE)))
 
 
 def stimulus_log_slope(calibration: Calibration, stimulus: Float[Array, " dx"]) -> Float[Array, ""]:
     """The log Jacobian of `standard_stimulus`, over the coordinates that have varied."""
-    slope = STIMULUS_SD / (calibration.spread * jnp.hypot(1, calibration.standardise(stimulus) / _KNEE))
+    slope = STIMULUS_SD / (calibration.spread * jnp.hypot(1, scores(calibration, stimulus) / _KNEE))
     return jnp.log(jnp.where(calibration.spread > 0, slope, 1)).sum()
 
 

@@ -8,8 +8,9 @@ from filterpy.kalman import ExtendedKalmanFilter
 from jaxrl_tree import context
 from jaxrl_tree.baselines import filters
 from jaxrl_tree.tasks import families
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 LINE = context.Family(lambda p, x: p * x, jax.random.normal, jax.random.normal, noise=1.0)
 MLP = families.mlp(KEY).replace(noise=0.05)
 
@@ -75,7 +76,7 @@ def test_optimisers_take_their_textbook_steps(name):
 
 def test_tuning_finds_settings_that_do_well_on_other_contexts():
     poor = filters.ekf(KEY, MLP)
-    good = filters.tune(poor, jax.random.key(3), MLP, jumps=20)
+    good = filters.tune(poor, seeds.key(3), MLP, jumps=20)
     assert context.evaluate(good, KEY, MLP, 20).excess < 0.05 * context.evaluate(poor, KEY, MLP, 20).excess
     with pytest.raises(ValueError, match="grid has"):
         filters.tune(poor, KEY, MLP, grid={"rate": [0.1]})

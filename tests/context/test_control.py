@@ -8,8 +8,9 @@ from jaxrl_tree import context, dhp, tasks
 from jaxrl_tree.baselines import lqr
 from jaxrl_tree.context import control
 from jaxrl_tree.context.control import observer
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 PLANT = tasks.cart_pole()
 EPISODES, STEPS = 128, 500
 
@@ -79,9 +80,9 @@ def test_the_filtered_state_knows_what_another_context_would_have_made_of_it():
 
     @jax.jit
     def filtered(guess):
-        out = observer.Filtered.of(jnp.zeros(1), guess)
+        out = observer.Filtered.of(jnp.zeros(1), guess[None])
         for u, y in [(1.0, 0.4), (-2.0, 0.1), (0.5, 0.3)]:
-            out = observer.correct(plant, jnp.ones(1), guess, (out, jnp.array([u])), jnp.array([y]), 0.0)
+            out = observer.observe(plant, jnp.ones(1), guess, (out, jnp.array([u])), jnp.array([y]), 0.0)
         return out
 
     one, other = filtered(jnp.asarray(0.5)), filtered(jnp.asarray(2.0))
@@ -104,12 +105,40 @@ def test_a_mistake_in_the_plant_is_named(changes, message):
         PLANT.replace(**changes)
 
 
-def test_training_and_running_use_float64_when_it_is_on():
-    def whole(key):
-        plant = tasks.two_rotor()
-        controller, _ = control.train(control.Config.create(), key, plant)
-        return controller.policy, control.simulate(controller, key, plant, 5)
+def small():
+    plant = control.Plant(
+        lambda gain, s, u: s + 0.1 * gain * u,
+        lambda key: jax.random.uniform(key, (), minval=1, maxval=3),
+        lambda s, u, _: s @ s + 0.1 * u @ u,
+        lambda key: jax.random.normal(key, (1,)),
+        action_dim=1,
+        noise=0.001,
+    )
+    policy = dhp.Config.create(num_steps=300, hidden=(), batch=8)
+    return control.Config.create(
+        policy=policy, discerner=context.Config.create(num_steps=10, leaves=0)
+    ), plant
 
-    with jax.enable_x64(True):
-        dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(jax.eval_shape(whole, KEY))}
-    assert {name for name in dtypes if "float" in name} == {"float64"}
+
+def test_init_and_a_run_cut_in_pieces_and_saved_are_train(tmp_path):
+    config, plant = small()
+    whole, history = control.train(config, KEY, plant)
+    first = control.init(config, KEY, plant)
+    half, early = control.run(config, first, KEY, plant, 155)
+    jaxrl_tree.save(tmp_path / "half", half)
+    state, late = control.run(config, jaxrl_tree.load(tmp_path / "half", first), KEY, plant, 155)
+    assert state.step == config.num_steps and (state.policy.step, state.discerner.step) == (300, 10)
+    assert np.isnan(early.discerner.error).all() and np.isnan(late.policy.cost[145:]).all()
+    np.testing.assert_allclose(early.policy.cost[:20], history.policy.cost[:20], rtol=1e-3)
+    np.testing.assert_allclose(late.discerner.error[145:], history.discerner.error, rtol=0.05)
+    np.testing.assert_allclose(state.controller.slack, whole.slack, rtol=0.01)
+    assert control.update(config, first, KEY, plant)[0].policy.step == 1
+
+
+def test_a_controller_trains_and_runs_in_float64():
+    with jax.enable_x64():
+        config, plant = small()
+        controller, _ = control.train(config, KEY, plant)
+        run = control.simulate(controller, KEY, plant, 60, pushes=np.eye(60, 1))
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(run)} == {"float64"}
+        assert np.abs(run.state[-10:]).max() < 0.05 and abs(run.guess[-1] - run.context[-1]) < 0.3

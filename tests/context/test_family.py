@@ -4,9 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxrl_tree
 from jaxrl_tree import context
+from jaxrl_tree.baselines import filters
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 LINE = {"model": lambda p, x: p * x, "params": jax.random.normal, "inputs": jax.random.normal}
 
 
@@ -63,6 +66,24 @@ def test_from_flax_adapts_only_the_chosen_parameters():
     )
     with pytest.raises(ValueError, match="layers_0/kernel"):
         context.from_flax(network, variables, lambda path: False)
+
+
+def test_fixed_weights_are_saved_by_name_whatever_the_order_of_tracing(tmp_path):
+    def discerner(swapped, scale, shift, bound):
+        def model(bound, p, x):
+            return shift + bound["w"] * p * x * scale if swapped else scale * x * p * bound["w"] + shift
+
+        return filters.ekf(KEY, context.Family(**{**LINE, "model": jax.tree_util.Partial(model, bound)}))
+
+    saved = discerner(False, np.array([2.0, 3.0]), jnp.array([10.0, 20.0]), {"w": jnp.array([1.0, -1.0])})
+    like = discerner(True, np.ones(2), jnp.zeros(2), {"w": jnp.ones(2)})
+    assert list(saved.model.fixed) != list(like.model.fixed)
+    assert set(saved.model.fixed) == {"scale", "shift", "args[0]['w']"}
+    jaxrl_tree.save(tmp_path / "ekf", saved)
+    model = jaxrl_tree.load(tmp_path / "ekf", like).model
+    np.testing.assert_allclose(
+        model.output(model.standardise(jnp.array(1.0)), jnp.array(1.0)), [12, 17], rtol=1e-5
+    )
 
 
 def test_scores_by_hand():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_tree import context
+from tests import seeds
 
 GUESS = {"level": 0.0, "slope": 0.0}
 
@@ -14,7 +15,7 @@ def line(params, x):
 
 def recordings(count=40, seed=0):
     """Lines near 4,000 with slopes near 0.02, of unequal length, with noise 0.5."""
-    rng, units = np.random.default_rng(seed), {}
+    rng, units = seeds.rng(seed), {}
     for i in range(count):
         x = rng.uniform(0, 1000, rng.integers(8, 40))
         units[f"u{i}"] = x, rng.normal(4000, 30) + rng.normal(0.02, 0.005) * x + rng.normal(0, 0.5, len(x))
@@ -34,7 +35,7 @@ def test_fits_are_least_squares_and_the_noise_is_recovered(population):
 
 
 def test_the_family_draws_from_the_prior_and_replays_the_inputs(population):
-    family, keys = population.family, jax.random.split(jax.random.key(0), 4000)
+    family, keys = population.family, jax.random.split(seeds.key(0), 4000)
     drawn = jax.vmap(family.context)(keys)
     assert (drawn["level"].mean(), drawn["slope"].mean()) == pytest.approx((4000, 0.02), rel=0.1)
     assert (drawn["level"].std(), drawn["slope"].std()) == pytest.approx((30, 0.005), rel=0.25)
@@ -53,7 +54,7 @@ def test_rows_that_are_not_finite_are_as_good_as_absent():
 
 
 def test_each_output_gets_its_own_noise():
-    rng, x = np.random.default_rng(0), np.linspace(1, 2, 200)
+    rng, x = seeds.rng(0), np.linspace(1, 2, 200)
     units = {
         rate: (x, np.outer(x**rate, [1, 100]) + rng.normal(0, [0.01, 20], (200, 2))) for rate in (1.0, 2.0)
     }

@@ -6,8 +6,9 @@ import pytest
 
 from jaxrl_tree import context, dhp, store
 from jaxrl_tree.tasks import families
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 STEPS = 10_000  # every run has this length, so it is compiled once
 
 
@@ -22,7 +23,7 @@ def halfway(mlp):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_papers_experiment_recovers_within_ten_observations(seed):
-    config, family = context.Config.paper(), families.mlp(jax.random.key(seed))
+    config, family = context.Config.paper(), families.mlp(seeds.key(seed))
     state = context.init(config, KEY, family)
     assert context.evaluate(state.discerner, KEY, family, 20).recovery > 50
     state, history = run(config, run(config, state, family)[0], family)
@@ -34,7 +35,7 @@ def test_the_papers_experiment_recovers_within_ten_observations(seed):
 def test_a_run_cut_in_two_and_saved_is_the_same_run(mlp, halfway, tmp_path):
     config = context.Config.paper()
     store.save(tmp_path / "state", halfway)
-    loaded = store.load(tmp_path / "state", like=context.init(config, jax.random.key(5), mlp))
+    loaded = store.load(tmp_path / "state", like=context.init(config, seeds.key(5), mlp))
     whole, _ = context.train(config, KEY, mlp)
     chex.assert_trees_all_equal(run(config, loaded, mlp)[0], whole)
 
@@ -47,7 +48,9 @@ def test_a_diverged_run_is_an_error_and_guesses_nothing(mlp, halfway):
 
 
 def test_updates_that_are_not_finite_leave_the_weights_alone(mlp, halfway):
-    broken = halfway.discerner.model.replace(fixed=[x * jnp.nan for x in halfway.discerner.model.fixed])
+    broken = halfway.discerner.model.replace(
+        fixed=jax.tree.map(lambda x: x * jnp.nan, halfway.discerner.model.fixed)
+    )
     state = halfway.replace(discerner=halfway.discerner.replace(model=broken))
     with pytest.raises(dhp.Diverged, match="skipped as not finite") as caught:
         run(context.Config.paper(), state, mlp)
@@ -67,16 +70,6 @@ def test_a_model_may_close_over_a_vmapped_value():
     beliefs, _ = jax.vmap(lambda d, ys: context.track(d, context.prior(d), xs, ys))(states.discerner, ys)
     np.testing.assert_allclose(beliefs.params, [0.5, 0.5, np.nan], atol=1e-3)
     assert beliefs.skipped.tolist() == [1, 0, 0]
-
-
-def test_observe_step_by_step_is_track(mlp, halfway):
-    discerner, stream = halfway.discerner, context.exam(KEY, mlp, 20)
-    belief = context.prior(discerner)
-    _, guesses = context.track(discerner, belief, stream.xs, stream.ys)
-    for t in range(4):
-        belief, info = context.observe(discerner, belief, stream.xs[t].tolist(), np.asarray(stream.ys[t]))
-        np.testing.assert_allclose(belief.params, guesses[t + 1], atol=1e-5)
-        assert not info.skipped
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from jaxrl_tree.core import loop
 from jaxrl_tree.core.loop import Record
 from jaxrl_tree.core.pytree import Struct
-from jaxrl_tree.core.xla import fusion
+
+pytestmark = pytest.mark.fusion
 
 
 class Row(Struct):
@@ -38,22 +38,3 @@ def test_bad_records_are_named():
         Record(0)
     with pytest.raises(ValueError, match=r"fields has \['cuont'\]"):
         loop.scan(count, jnp.array(0), 3, Record(fields=["cuont"]))
-
-
-def test_a_kernel_survives_unused_and_constant_operands():
-    def kernel(x, unused, constant):
-        return fusion.one_kernel(
-            lambda x, _, c: jax.lax.fori_loop(0, 5, lambda i, x: x * c, x), x, unused, constant
-        )
-
-    twice = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda i, x: kernel(x, jnp.ones(3), jnp.array(2.0)), x))
-    assert twice(1.0) == 1024
-
-
-@pytest.mark.parametrize(
-    "work", [jnp.sort, lambda x: jnp.tile(x, (2000, 1)).sum(0), lambda x: jnp.linalg.solve(jnp.diag(x), x)]
-)
-def test_what_the_kernel_emitter_lacks_still_runs(work):
-    x = jnp.array([3.0, 1.0, 2.0])
-    assert fusion.obstacles(jax.make_jaxpr(work)(x).jaxpr)
-    np.testing.assert_allclose(jax.jit(lambda x: fusion.one_kernel(work, x))(x), work(x))

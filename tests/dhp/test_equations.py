@@ -73,6 +73,12 @@ def test_an_update_that_is_not_finite_is_skipped_and_counted(bad):
     assert skipped
 
 
+def test_a_state_from_another_optimiser_is_refused():
+    trainee = dhp.Optimiser.create(0.1, 5).init(jnp.ones(2))
+    with pytest.raises(ValueError, match="trained with another optimiser"):
+        dhp.Optimiser.create(0.1, 5, factory=optax.sgd).descend(trainee, jnp.ones(2))
+
+
 def test_a_built_optimiser_is_refused():
     with pytest.raises(ValueError, match="function of the learning rate"):
         dhp.Optimiser.create(0.1, 5, factory=optax.adam(1e-3))

@@ -7,8 +7,9 @@ import pytest
 from jax.lax import stop_gradient
 
 from jaxrl_tree import dhp
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 GOOD = dhp.Problem(
     lambda key, s, u: s + u, lambda s, u, following: s**2 + u**2, lambda key: 1.0, action_dim=1
 )

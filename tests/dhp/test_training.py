@@ -12,8 +12,9 @@ import jaxrl_tree
 from jaxrl_tree import dhp
 from jaxrl_tree.core.loop import Record
 from jaxrl_tree.tasks import plants
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 PLAIN = {"discount": 0.95, "cut": 40.0, "rate": 1e-2, "spread": 1.0}
 UNITS = {"s_unit": 1.0, "s_zero": 0.0, "u_unit": 1.0, "u_zero": 0.0, "c_unit": 1.0, "c_zero": 0.0}
 
@@ -83,9 +84,38 @@ def test_the_defaults_solve_the_scalar_integrator():
     assert dhp.costate(config, state, problem, 1.0) == pytest.approx(3.236068, abs=1e-3)
 
 
-def test_one_fixed_start_is_enough():
-    a, b = plants.unstable_matrices(0)
-    np.testing.assert_allclose(solve(a, b, spread=0.0)[0][:, 4], optimum(a, b)[0].sum(1), rtol=0.05)
+@pytest.mark.parametrize("seed", range(16))
+def test_one_fixed_start_is_enough(seed):
+    a, b = plants.unstable_matrices(seed)
+    expected = optimum(a, b)[0].sum(1)
+    np.testing.assert_allclose(
+        solve(a, b, spread=0.0)[0][:, 4], expected, atol=0.03 * np.linalg.norm(expected)
+    )
+
+
+def test_exploring_starts_stay_where_the_plant_can_be():
+    """The plant turns a point on a circle of constant radius, and ends past a quarter turn."""
+    problem = dhp.Problem(
+        lambda key, s, u: jnp.array([[jnp.cos(u[0]), -jnp.sin(u[0])], [jnp.sin(u[0]), jnp.cos(u[0])]]) @ s,
+        lambda s, u, following: -following[1],
+        lambda key: jnp.array([2.0, 0.0]),
+        1,
+        done=lambda s: s[0] < 0,
+        low=-0.5,
+        high=0.5,
+    )
+    config = dhp.Config.create(lookahead=1, hidden=())
+    starts = np.asarray(dhp.update(config, dhp.init(config, KEY, problem), KEY, problem)[0].episodes[1::2])
+    np.testing.assert_allclose(np.linalg.norm(starts, axis=1), 2, rtol=1e-5)
+    assert starts[:, 0].min() >= 0 and starts[:, 1].std() > 0.2
+
+
+def test_float64_gives_more_digits_than_float32_holds():
+    with jax.enable_x64():
+        problem = dhp.Problem(lambda key, x, u: x + u, lambda x, u, _: x**2 + u**2, jax.random.normal, 1)
+        config = dhp.Config.create(1.0, hidden=())
+        action = dhp.policy(config, dhp.train(config, KEY, problem)[0], problem, 1.0)
+        assert action[0] == pytest.approx((1 - 5**0.5) / 2, abs=1e-8)
 
 
 @pytest.mark.parametrize("cut", [3.0, 6.0, 500.0])
@@ -103,7 +133,7 @@ def test_a_diverged_run_is_flagged_and_gives_no_answer(pole, rate):
 def test_updates_that_are_not_finite_change_no_weight():
     _, _, state, history = solve(np.diag([0, 0, 0, np.nan]), np.eye(4, 2))
     assert history.skipped.all() and state.actor.skipped == 3000 and state.dropped == 3000 * 64
-    assert not state.actor.moments[0].mu["params"]["weights"].any()
+    assert not state.actor.moments["[1][0].mu['params']['weights']"].any()
 
 
 def walk(key, s, u):
@@ -159,9 +189,7 @@ def test_one_step_dhp_with_bounds_ends_observations_and_own_networks(walked):
 def test_a_saved_run_resumes_exactly_however_it_is_recorded(walked, tmp_path):
     fresh = dhp.init(OWN, KEY, WALK)
     jaxrl_tree.save(tmp_path / "dhp", advance(fresh, 2))
-    resumed, history = dhp.run(
-        OWN, jaxrl_tree.load(tmp_path / "dhp", fresh), KEY, WALK, 600, record=Record(500)
-    )
+    resumed, history = dhp.run(OWN, jaxrl_tree.load(tmp_path / "dhp"), KEY, WALK, 600, record=Record(500))
     jax.tree.map(np.testing.assert_array_equal, resumed, walked)
     assert resumed.step == 1000 and history.cost.shape == (2,)
 

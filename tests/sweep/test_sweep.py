@@ -5,13 +5,14 @@ import subprocess
 import sys
 import threading
 import time
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_tree import store, sweep
+from jaxrl_tree import store, sweep, tree
 from jaxrl_tree.core import checks
 from jaxrl_tree.sweep import runner
 from tests.sweep import job
@@ -138,6 +139,45 @@ def test_two_processes_share_the_work_and_both_get_all_of_it(walked, tmp_path):
     for i in range(2):
         assert len(chunks(tmp_path / str(i))) == 12
         assert_same(store.load(tmp_path / f"out{i}", walked), walked)
+
+
+class Pair(NamedTuple):
+    z: jax.Array
+    a: jax.Array
+
+
+def learn(key, rate, mode):
+    config = tree.Config.create(1, [0.0], [1.0], depth=1)
+    return {"pair": Pair(rate * jax.random.normal(key, (2,)), rate), "key": key, "tree": tree.init(config)}
+
+
+def test_a_folder_opens_without_the_function_and_resumes_with_it(tmp_path):
+    settings = {"rate": [np.float64(0.5), np.inf], "mode": [("a", 1), len]}
+    result = run(learn, 3, settings, folder=tmp_path, chunk=2)
+    assert_same(store.flatten(run(learn, 3, settings, folder=tmp_path).values), store.flatten(result.values))
+    bare, shaped = sweep.load(tmp_path), sweep.load(tmp_path, like=learn(jax.random.key(0), 1.0, None))
+    assert bare.axes == {
+        "rate": [0.5, np.inf],
+        "mode": [("a", 1), "<built-in function len>"],
+        "seed": [0, 1, 2],
+    }
+    assert_same(store.flatten(shaped.values), store.flatten(result.values))
+    assert_same(bare.values["pair"], result.values["pair"]._asdict())
+    assert_same(bare.sel(rate=0.5, seed=1).values["tree"], result.sel(rate=0.5, seed=1).values["tree"])
+
+
+def test_an_unfinished_folder_opens_only_when_asked(tmp_path):
+    with pytest.raises(ValueError, match="not a sweep's folder"):
+        sweep.load(tmp_path)
+    result = run(toy, 4, folder=tmp_path, chunk=2)
+    (tmp_path / "runs-0-1.safetensors").unlink()
+    with pytest.raises(ValueError, match="has 2 of its 4 runs"):
+        sweep.load(tmp_path)
+    assert sweep.load(tmp_path, partial=True).values["total"].tolist() == [
+        None,
+        None,
+        *result.values["total"][2:],
+    ]
 
 
 def shifted(data):

@@ -5,8 +5,9 @@ import pytest
 
 from jaxrl_tree.baselines import policies
 from jaxrl_tree.tasks import bandits
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 
 
 @pytest.mark.parametrize("name", bandits.NAMES)

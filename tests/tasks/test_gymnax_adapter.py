@@ -2,6 +2,7 @@ import jax
 import pytest
 
 from jaxrl_tree import dhp, tasks
+from tests import seeds
 
 gymnax = pytest.importorskip("gymnax")
 
@@ -9,7 +10,7 @@ gymnax = pytest.importorskip("gymnax")
 def test_the_defaults_swing_the_pendulum_up_in_the_real_environment():
     env, params = gymnax.make("Pendulum-v1")
     config, problem = dhp.Config.create(), tasks.from_gymnax(env)
-    state, _ = dhp.train(config, jax.random.key(0), problem)
+    state, _ = dhp.train(config, seeds.key(0), problem)
 
     def episode(key):
         def step(s, _):
@@ -18,7 +19,7 @@ def test_the_defaults_swing_the_pendulum_up_in_the_real_environment():
 
         return jax.lax.scan(step, env.reset(key, params)[1], length=200)[1].sum()
 
-    assert jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(1), 256)).mean() > -200
+    assert jax.jit(jax.vmap(episode))(jax.random.split(seeds.key(1), 256)).mean() > -200
 
 
 def test_discrete_actions_are_refused():

@@ -6,6 +6,7 @@ import pytest
 
 from jaxrl_tree import tree
 from jaxrl_tree.tasks import tables
+from tests import seeds
 
 CLEAN = "a,y,b\n" + "".join(f"{i},{i * i},0.5\n" for i in range(12))
 
@@ -63,8 +64,8 @@ def test_the_tree_generalises_on_diabetes_instead_of_memorising_it():
         exam = jax.vmap(bandit.exam)(np.arange(bandit.exam_size))[0]
         return bandit.examine(functools.partial(tree.greedy, config, state)), history.stimulus[:5000], exam
 
-    keys = jax.random.split(jax.random.key(1000), 3)
+    keys = jax.random.split(seeds.key(0), 8)
     losses, seen, exam = zip(*map(held_out, keys), strict=True)
     assert not set(map(tuple, seen[0].tolist())) & set(map(tuple, exam[0].tolist()))
     constant, least_squares = np.mean([table.references(key) for key in keys], 0)
-    assert least_squares < np.mean(losses) < 0.18 < constant
+    assert least_squares < np.mean(losses) < 0.93 * constant

@@ -7,8 +7,9 @@ from scipy.integrate import solve_ivp
 from jaxrl_tree import context
 from jaxrl_tree.baselines import filters
 from jaxrl_tree.tasks import families, thrower
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 
 
 @pytest.mark.parametrize(

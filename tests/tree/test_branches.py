@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tree.tree.branches import Branches
+from tests import seeds
 
 
 @jax.jit
@@ -12,7 +13,7 @@ def change(branches, node, grow):
 
 
 def test_random_growing_and_pruning_match_a_dictionary_of_paths():
-    rng, branches, paths, refused = np.random.default_rng(0), Branches.root(3), {"": 0}, 0
+    rng, branches, paths, refused = seeds.rng(0), Branches.root(3), {"": 0}, 0
     for _ in range(600):
         leaves = [path for path in paths if path + "0" not in paths]
         grow = rng.random() < 0.75
@@ -26,6 +27,8 @@ def test_random_growing_and_pruning_match_a_dictionary_of_paths():
             refused += 1
         assert sorted(paths.values()) == np.flatnonzero(live).tolist()
         for p, row in paths.items():
-            assert branches.level[row] == len(p)
-            assert branches.leaves[row] == sum(q.startswith(p) and q + "0" not in paths for q in paths)
+            assert branches.links.fields.level[row] == len(p)
+            assert branches.links.fields.leaves[row] == sum(
+                q.startswith(p) and q + "0" not in paths for q in paths
+            )
     assert refused > 10

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from jaxrl_tree.tree import density
+from tests import seeds
 
 CENTRES = np.array([[-3.0, 0, 1], [3, 1, 0], [0, 5, -2], [1, -4, 4]])
 
@@ -15,7 +16,7 @@ def filled(points):
 
 
 def clusters(seed, count=400, centres=CENTRES):
-    rng = np.random.default_rng(seed)
+    rng = seeds.rng(seed)
     return centres[rng.integers(len(centres), size=count)] + 0.2 * rng.normal(size=(count, 3))
 
 

@@ -6,11 +6,14 @@ from scipy import integrate, stats
 
 from jaxrl_tree import tree
 from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.xla.table import Table
 from jaxrl_tree.tasks import bandits
 from jaxrl_tree.tree import learner, units
+from jaxrl_tree.tree.driver import driver
+from tests import conftest, seeds
 
-KEY = jax.random.key(0)
-RULES = pytest.mark.parametrize("rule", ["create", "paper"])
+KEY = seeds.key(0)
+RULES = pytest.mark.parametrize("rule", conftest.RULES)
 log_probs = jax.vmap(tree.log_prob, (None, None, None, 0))
 
 
@@ -35,10 +38,10 @@ def test_the_density_integrates_to_one_and_matches_scipy_and_the_draws(sine, rul
 
 def test_halting_fathers_respond_as_often_as_the_mixture_says(sine):
     config, state, _ = sine("paper")
-    rule, x = config.rule.replace(halt_margin=jnp.array(-0.5)), jnp.array([0.3])  # so that many halt
-    nodes = jax.vmap(lambda key: rule.respond(state.nodes, key, x)[1].node)(jax.random.split(KEY, 20_000))
-    weights = np.exp(jax.jit(rule.candidates)(state.nodes, x).log_weight)
-    assert weights[np.asarray(state.nodes.branches.child) > 0].sum() > 0.2
+    drive, x = driver(config.rule.replace(halt_margin=jnp.array(-0.5))), jnp.array([0.3])  # so that many halt
+    nodes = jax.vmap(lambda key: drive.visit(state.nodes, x, key).index)(jax.random.split(KEY, 20_000))
+    weights = np.exp(jax.jit(drive.candidates)(state.nodes, x, None).log_weight)
+    assert weights[np.asarray(state.nodes.branches.links.fields.child) > 0].sum() > 0.2
     np.testing.assert_allclose(np.bincount(nodes, minlength=len(weights)) / 20_000, weights, atol=0.012)
 
 
@@ -55,14 +58,19 @@ def test_far_from_two_equal_leaves_the_nearer_takes_all():
     nodes = tree.init(config).nodes
     means, factors = jnp.array([[0.0, 0.0], [-1.0, -2.0], [1.0, 2.0]]), jnp.tile(0.1 * jnp.eye(2), (3, 1, 1))
     branches = jax.jit(lambda b: b.split(jnp.int32(0), jnp.asarray(True))[0])(nodes.branches)
-    nodes = nodes.replace(branches=branches, joint=Gaussian(means[:, None], factors[:, None]))
-    candidates, best = jax.jit(config.rule.candidates), jax.jit(config.rule.best)
-    np.testing.assert_allclose(np.exp(candidates(nodes, jnp.array([50.0])).log_weight), [0, 0, 1], atol=2e-2)
-    assert best(nodes, jnp.array([50.0]))[0] == pytest.approx(2)
-    np.testing.assert_allclose(np.exp(candidates(nodes, jnp.zeros(1)).log_weight), [0, 0.5, 0.5], atol=2e-2)
+    rows = nodes.rows.fields
+    rows = Table.of(rows.replace(node=rows.node.replace(joint=Gaussian(means, factors))))
+    drive, nodes = driver(config.rule), nodes.replace(branches=branches, rows=rows)
+    candidates, far = (
+        jax.jit(lambda x: jnp.exp(drive.candidates(nodes, x, None).log_weight)),
+        jnp.array([50.0]),
+    )
+    np.testing.assert_allclose(candidates(far), [0, 0, 1], atol=2e-2)
+    assert drive.visit(nodes, far).policy.responses.mean.item() == pytest.approx(2)
+    np.testing.assert_allclose(candidates(jnp.zeros(1)), [0, 0.5, 0.5], atol=2e-2)
 
 
-@RULES
+@pytest.mark.parametrize("rule", ["create", "paper"])
 def test_deeper_responses_are_finer(sine, rule):
     config, state, _ = sine(rule)
     xs = np.linspace(-1, 1, 200)[:, None]
@@ -113,8 +121,8 @@ def test_the_summary_lists_every_node(sine, rule):
 def test_the_arm_has_both_elbows():
     arm, config = bandits.make("arm", KEY), tree.Config.create(2, [-1.5, -1.5], [1.5, 1.5])
     elbow, both = np.arccos(2 * 0.6**2 - 1) * 1.5 / np.pi, 0  # by the law of cosines, for the target (0.6, 0)
-    for seed in range(1000, 1008):
-        state, _ = tree.train(config, jax.random.key(seed), arm.task, 20_000)
+    for seed in range(8):
+        state, _ = tree.train(config, seeds.key(seed), arm.task, 20_000)
         solutions = jax.device_get(tree.solutions(config, state, [0.0, 0.0]))
         found = sorted(solutions.responses[solutions.found].tolist())
         both += len(found) == 2 and np.allclose(found, [[-elbow / 2, elbow], [elbow / 2, -elbow]], atol=0.05)

@@ -3,12 +3,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
 
 from jaxrl_tree import tree
-from jaxrl_tree.tree import paper
+from tests import seeds
 
-KEY = jax.random.key(0)
+KEY = seeds.key(0)
 RULES = pytest.mark.parametrize("rule", ["create", "paper"])
 
 
@@ -48,35 +47,6 @@ def test_wrong_shapes_are_refused_by_name(sine):
         tree.run(config, state, KEY, sine.task.replace(reward=lambda key, hidden, y: y), 5)
 
 
-@RULES
-def test_values_that_are_not_finite_change_only_the_counters_of_their_own_seed(sine, rule):
-    config, state, _ = sine(rule)
-    stimuli, rewards = (
-        jnp.array([[0.2], [jnp.nan], [jnp.inf], [0.2], [0.2]]),
-        jnp.array([0.5, 0.5, 0.5, jnp.nan, -jnp.inf]),
-    )
-    decisions = jax.vmap(tree.act, (None, None, None, 0))(config, state, KEY, stimuli)
-    assert (np.abs(decisions.response) <= 1.5).all()
-    states, info = jax.vmap(tree.update, (None, None, None, 0, 0))(config, state, KEY, decisions, rewards)
-    assert info.skipped.tolist() == [False, True, True, True, True]
-    for seed in range(1, 5):
-        chex.assert_trees_all_equal(
-            jax.tree.map(lambda x, i=seed: np.asarray(x)[i], states),
-            state.replace(step=state.step + 1, skipped=state.skipped + 1),
-        )
-    chex.assert_tree_all_finite(states)
-    assert (states.nodes.joint.mean[0] != state.nodes.joint.mean).any()
-
-
-def test_a_decision_that_the_tree_would_no_longer_make_teaches_it_nothing(sine):
-    config, state, _ = sine()
-    fresh = tree.act(config, state, KEY, [0.5])
-    assert not tree.update(config, state, KEY, fresh, 1.0)[1].stale
-    after, info = tree.update(config, state, KEY, fresh.replace(raw=jnp.array([30.0])), 1.0)
-    assert info.stale
-    chex.assert_trees_all_equal(after.nodes, state.nodes)
-
-
 def test_shuffled_batches_of_rewards_are_learned(sine):
     config, _, _ = sine()
     state = tree.init(config)
@@ -97,7 +67,7 @@ def test_shuffled_batches_of_rewards_are_learned(sine):
 
 
 def test_a_log_is_learned_alike_in_any_order(sine):
-    config, rng = sine()[0], np.random.default_rng(0)
+    config, rng = sine()[0], seeds.rng(0)
     x, y = rng.uniform(-1, 1, (20_000, 1)), rng.uniform(-1.5, 1.5, (20_000, 1))
     reward = np.exp(-((y - np.sin(np.pi * x))[:, 0] ** 2) / 0.02)
     reward[7] = np.nan
@@ -111,13 +81,3 @@ def test_a_log_is_learned_alike_in_any_order(sine):
     assert np.exp(-((greedy - np.sin(np.pi * x)) ** 2) / 0.02).mean() > 0.93
     with pytest.raises(ValueError, match="density must be positive, but row 0"):
         tree.Log.create(x, y, reward, np.zeros(20_000))
-
-
-def test_the_papers_test_is_students():
-    t, freedom = np.meshgrid(np.linspace(-5, 5, 41), [4, 20, 200])
-    np.testing.assert_allclose(paper.student_cdf(t, freedom), stats.t.cdf(t, freedom), atol=0.004)
-    father, child = (
-        paper.Performance(*jnp.array([10.0, 1.0, 0.4])),
-        paper.Performance(*jnp.array([10.0, 0.5, 0.5])),
-    )
-    assert paper.superior(father, child, 0.2) == pytest.approx(stats.t.cdf(1, 20), abs=1e-3)

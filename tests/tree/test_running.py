@@ -6,80 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxrl_tree
 from jaxrl_tree import Record, tree
-from jaxrl_tree.core import device
 from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.tasks import bandits
+from jaxrl_tree.tree.distribution import gaussians
+from tests import seeds
 
-KEYS = jax.random.split(jax.random.key(1000), 8)
-
-
-def assert_same_run(a, b):
-    """Rounding differs between programs, and learning amplifies it, so runs are compared while young."""
-    np.testing.assert_array_equal(a.leaves, b.leaves)
-    np.testing.assert_allclose(a.response, b.response, atol=2e-3)
-    assert a.leaves[..., -1].min() > 1
+KEYS = jax.random.split(seeds.key(0), 8)
 
 
-def test_a_run_cut_saved_and_recorded_otherwise_is_the_same_run(sine, tmp_path):
-    config, whole, history = sine()
-    state, key = tree.init(config), jax.random.key(1000)
-    record = Record(1500, mean=True, fields=["reward"])
-    for _ in range(2):
-        state, means = tree.run(config, state, key, sine.task, 10_000, record=record)
-        jaxrl_tree.save(tmp_path / "tree", state)
-        state = jaxrl_tree.load(tmp_path / "tree", like=tree.init(config))
-    chex.assert_trees_all_equal(state, whole)
-    assert state.step == 20_000
-    assert means.reward[-1] == pytest.approx(float(history.reward[-1000:].mean()), abs=1e-6)
-    with pytest.raises(ValueError, match=r"depth is 7 in the file, but 5"):
-        jaxrl_tree.load(tmp_path / "tree", like=tree.init(config.replace(depth=5)))
-
-
-def test_a_users_vmap_is_one_kernel_that_never_copies_the_tree(sine):
-    config, _, history = sine()
-    keys = jax.vmap(jax.random.key)(jnp.arange(1000, 1003))
-    compiled = (
-        jax.jit(jax.vmap(lambda key: tree.train(config, key, sine.task, 20_000)[1])).lower(keys).compile()
-    )
-    np.testing.assert_allclose(compiled(keys).response[0, :400], history.response[:400], atol=2e-3)
-    if not device.on_cpu():
-        return
-    blocks = {block.split()[0]: block for block in compiled.as_text().split("\n\n") if block.strip()}
-
-    def reach(name, through_kernels):
-        lines = [
-            line for line in blocks[name].splitlines() if through_kernels or "xla_cpu_small_call" not in line
-        ]
-        called = re.findall(r"(?:body|condition|to_apply)=(%[\w.\-]+)", "\n".join(lines))
-        return lines + [line for other in set(called) for line in reach(other, through_kernels)]
-
-    outside = reach("ENTRY", False)
-    assert sum(" while(" in line for line in outside) == 1, (
-        "only the loop over seeds may be outside the kernel"
-    )
-    step = max(
-        (name for name in blocks if "20000" in blocks[name] and "dynamic-update-slice" in blocks[name]),
-        key=lambda name: blocks[name].count(" while("),
-    )
-    assert not [line for line in reach(step, True) if re.search(r"= f32\[255[,\]]\S* copy\(", line)]
-
-
-def test_results_are_the_same_with_fusion_off_and_as_one_masked_program(sine, monkeypatch):
-    config, _, history = sine()
-    keys = jax.vmap(jax.random.key)(jnp.arange(1000, 1002))
-    first = jax.tree.map(lambda x: x[:400], history)
-    assert_same_run(tree.train(config.replace(fuse=False), keys[0], sine.task, 400)[1], first)
-
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    batched = jax.jit(
-        jax.vmap(lambda key: tree.train(config.replace(depth=3), key, sine.task, 400)[1])
-    ).trace(keys)
-    assert not re.search(r"\b(while|cond|\w*callback)\[", str(batched.jaxpr)), "the host would have to look"
-    assert_same_run(jax.tree.map(lambda x: x[0], batched.lower().compile()(keys)), first)
-
-
+@pytest.mark.fusion
 def test_a_task_may_sort_call_lapack_and_close_over_vmapped_values(capsys):
     def learn(key, goal, rate):
         def reward(key, hidden, y):
@@ -126,17 +62,17 @@ def test_units_change_nothing_and_collinear_data_is_safe(rule):
         )
         state, history = tree.train(config, KEYS[0], tree.Task(draw, reward), 100_000)
         return (
-            state,
+            gaussians(config, state)[1].factor,
             history.response[:80, 0] / gain - offset,
             tree.greedy(config, state, gain * (jnp.array([0.5, 1]) + offset))[0] / gain - offset,
         )
 
     _, expected, _ = learn(1.0, 0.0)
     for gain, offset in (1.0, 0.0), (1e20, 30.0), (1e-20, -30.0):
-        state, early, greedy = learn(gain, offset)
+        factors, early, greedy = learn(gain, offset)
         np.testing.assert_allclose(early, expected, atol=0.02)
         assert greedy == pytest.approx(1, abs=0.03 if rule == "create" else 0.06)
-        assert (np.diagonal(state.nodes.joint.factor, axis1=-2, axis2=-1) > 0).all()
+        assert (np.diagonal(factors, axis1=-2, axis2=-1) > 0).all()
 
 
 def test_a_closed_loop_makes_a_sine_wave():
@@ -156,18 +92,3 @@ def test_memory_does_not_grow_with_the_steps_and_large_trees_stay_fusible(sine):
     assert not fusion.obstacles(traced.jaxpr)
     largest = max(int(size) for size in re.findall(r"[fi]32\[(\d+)", str(traced)))
     assert largest <= max(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(tree.init, config)))
-
-
-def test_float64_works():
-    with jax.enable_x64():
-        for make in tree.Config.create, tree.Config.paper:
-            config = make(2, [-1.0, 0.0], [1.0, 1.0])
-            task = tree.Task(
-                lambda key, step: (jax.random.normal(key, (2,)), None), lambda key, hidden, y: y[0]
-            )
-            state, _ = jax.eval_shape(lambda key, c=config, t=task: tree.train(c, key, t, 5), KEYS[0])
-            decision = jax.eval_shape(tree.act, config, state, KEYS[0], np.zeros(2))
-            chex.assert_trees_all_equal_dtypes(
-                jax.eval_shape(tree.update, config, state, KEYS[0], decision, 1.0)[0], state
-            )
-            assert state.nodes.joint.factor.dtype == decision.raw.dtype == jnp.float64

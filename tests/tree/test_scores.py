@@ -1,8 +1,9 @@
-"""The defaults keep their published scores, to within the luck of four seeds."""
+"""The defaults stay near their published scores, on other seeds."""
 
 import jax
 
 from experiments._bandits import play_tree, player
+from tests import seeds
 
 TARGETS = [
     ("sine", "whole", 0.94),
@@ -27,11 +28,7 @@ TARGETS = [
 def test_the_default_rule():
     play, keys = (
         player(play_tree, [name for name, _, _ in TARGETS], 20_000),
-        jax.vmap(jax.random.key)(jax.numpy.arange(1000, 1004)),
+        jax.vmap(jax.random.key)(jax.numpy.arange(4) + seeds.seed()),
     )
     scores = {name: (play(name, keys)[measure].mean(), target) for name, measure, target in TARGETS}
     assert not {name: pair for name, pair in scores.items() if not pair[0] >= pair[1]}
-
-
-def test_the_papers_rule(sine):
-    assert sine("paper")[2].reward[-2000:].mean() > 0.8

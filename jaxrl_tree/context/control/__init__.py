@@ -9,16 +9,9 @@ from jaxrl_tree.context.control.closed_loop import (
     simulate,
     start,
 )
-from jaxrl_tree.context.control.controller import (
-    Config,
-    Controller,
-    History,
-    attach_discerner,
-    policy,
-    train,
-    with_networks,
-)
+from jaxrl_tree.context.control.controller import Config, Controller, policy, with_networks
 from jaxrl_tree.context.control.plant import Plant
+from jaxrl_tree.context.control.training import History, State, attach_discerner, init, run, train, update
 
 __all__ = [
     "Config",
@@ -26,14 +19,18 @@ __all__ = [
     "Estimate",
     "History",
     "Plant",
+    "State",
     "Trajectory",
     "act",
     "attach_discerner",
+    "init",
     "observe",
     "policy",
     "rollout",
+    "run",
     "simulate",
     "start",
     "train",
+    "update",
     "with_networks",
 ]

@@ -14,8 +14,10 @@ from jaxrl_tree.context.control.controller import Controller, policy
 from jaxrl_tree.context.control.plant import Plant
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.ravel import ravel
 from jaxrl_tree.core.xla import fusion
-from jaxrl_tree.dhp.problem import Action, conform, ravel
+from jaxrl_tree.dhp.problem import Action, conform
+from jaxrl_tree.filtering.two_stage import Filtered
 
 _START, _CONTEXT, _SENSOR = range(3)  # tags of the random streams
 
@@ -29,7 +31,7 @@ class Estimate(Struct):
     """
 
     belief: discerner.Belief
-    filtered: observer.Filtered
+    filtered: Filtered
 
 
 class Trajectory(Struct):
@@ -56,7 +58,7 @@ def start(controller: Controller, plant: Plant, reading: PyTree) -> Estimate:
     """The estimate from a first reading of the state. What is missing from it is taken as the mean start."""
     belief, flat = discerner.prior(controller.discerner), plant.flat("reading", reading)
     flat = jnp.where(jnp.isfinite(flat), flat, controller.policy.units.state.centre[: len(flat)])
-    return Estimate(belief, observer.Filtered.of(flat, belief.params))
+    return Estimate(belief, Filtered.of(flat, ravel(belief.params)))
 
 
 @jax.jit
@@ -74,7 +76,7 @@ def observe(
     y = plant.flat("reading", reading)
     belief, _ = discerner.observe(controller.discerner, estimate.belief, x, y)
     changed = jnp.zeros(()) if belief.changed is None else belief.changed
-    return Estimate(belief, observer.correct(plant, controller.slack, belief.params, x, y, changed))
+    return Estimate(belief, observer.observe(plant, controller.slack, belief.params, x, y, changed))
 
 
 def simulate(

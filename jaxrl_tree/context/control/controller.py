@@ -1,14 +1,12 @@
-"""Training a controller: a policy by DHP, and a discerner on next-state prediction."""
+"""A controller, its settings and its networks."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxrl_tree import dhp
-from jaxrl_tree.context import training
 from jaxrl_tree.context.config import Config as DiscernerConfig
-from jaxrl_tree.context.control import observer
 from jaxrl_tree.context.control.plant import Plant
 from jaxrl_tree.context.discerner import Discerner
 from jaxrl_tree.core import checks, linalg
@@ -22,6 +20,11 @@ class Config(Struct):
     policy: dhp.Config
     discerner: DiscernerConfig
     mismatch: Float[Array, ""]
+
+    @property
+    def num_steps(self) -> int:
+        """The updates of a whole run: the policy's, and then the discerner's."""
+        return self.policy.num_steps + self.discerner.num_steps
 
     @classmethod
     def create(
@@ -63,13 +66,6 @@ class Controller(Struct):
     slack: Float[Array, " n"]
 
 
-class History(Struct):
-    """The histories of the two runs of training."""
-
-    policy: dhp.Info
-    discerner: training.Progress
-
-
 class Scheduled(nn.Module):
     """`dhp.Residual`, plus a gain on the state that is a function of the context.
 
@@ -103,30 +99,6 @@ class ScheduledPotential(nn.Module):
         state, context = jnp.split(x, [self.states])
         x = jnp.concatenate([state, jax.lax.stop_gradient(context)])
         return linalg.dot(Scheduled(self.states + 1, self.states, self.hidden)(x), jnp.append(state / 2, 1))
-
-
-def train(
-    config: Config, key: PRNGKeyArray, plant: Plant, *, progress: bool = False
-) -> tuple[Controller, History]:
-    """Train the policy with the context told, and then the discerner that will tell it.
-
-    Raises:
-        ValueError: if the plant's Jacobians are zero.
-        dhp.Diverged: if either run diverges. Under `jit` or `vmap` the controller answers NaN instead.
-    """
-    settings = with_networks(config.policy, plant)
-    learner, history = dhp.train(settings, jax.random.fold_in(key, 0), plant.problem, progress=progress)
-    controller, discerner_history = attach_discerner(config, key, plant, learner, progress=progress)
-    return controller, History(history, discerner_history)
-
-
-def attach_discerner(
-    config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State, *, progress: bool = False
-) -> tuple[Controller, training.Progress]:
-    """The second half of `train`. Pass it `controller.policy` when only the sensors have changed."""
-    family, slack = observer.family(plant, jax.random.fold_in(key, 1), learner.units.action, config.mismatch)
-    state, history = training.train(config.discerner, jax.random.fold_in(key, 2), family, progress=progress)
-    return Controller(with_networks(config.policy, plant), learner, state.discerner, slack), history
 
 
 def policy(controller: Controller, plant: Plant, state: PyTree, context: PyTree) -> Action:

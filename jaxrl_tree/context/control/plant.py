@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree import dhp
 from jaxrl_tree.core import checks
-from jaxrl_tree.dhp.problem import Action, conform, ravel, unravel
+from jaxrl_tree.core.ravel import ravel, unravel
+from jaxrl_tree.dhp.problem import Action, conform
 
 Vector = Float[Array, " n"]
 

@@ -71,20 +71,24 @@ def obstacles(jaxpr: core.Jaxpr) -> set[str]:
     return {equation.primitive.name for equation in _equations(jaxpr) if not _fusible(equation)}
 
 
-def materialise(values: T) -> T:
-    """Compute `values` here, once.
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)` as a call of its own: computed here, once, and all together.
 
     XLA would otherwise repeat a cheap look-up wherever its result is used, even after the table was written
-    to, and keep a copy of the whole table for that. JAX 0.10 drops barriers before it fuses; a call stays.
+    to, and keep a copy of the whole table for that.
     """
     if not enabled():
-        return values
-    return set_xla_metadata(_barrier(values), inlineable="false")
+        return function(*arguments)
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
-@jax.jit
-def _barrier(values: T) -> T:
-    return lax.optimization_barrier(values)
+def materialise(values: T) -> T:
+    """Have all of `values` computed before any is used."""
+    return apart(_copy, values)
+
+
+def _copy(values: T) -> T:
+    return jax.tree.map(jnp.copy, values)
 
 
 def one_kernel(function: Callable[..., T], *arguments: Any) -> T:

@@ -12,7 +12,7 @@ from jaxrl_tree.core.xla import fusion
 _SMALL = 16_384  # larger leaves stay apart, so that they can be updated in place
 
 
-class Layout:
+class Packing:
     """Where each leaf of a pytree lies: small ones end to end in one buffer per dtype, large ones alone."""
 
     def __init__(self, like: Any) -> None:
@@ -29,7 +29,7 @@ class Layout:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return other is self or (isinstance(other, Layout) and vars(self) == vars(other))
+        return other is self or (isinstance(other, Packing) and vars(self) == vars(other))
 
     def pack(self, tree: Any) -> list[jax.Array]:
         """The buffers that hold `tree`."""

@@ -1,12 +1,12 @@
 """Records of one shape, stored as the rows of one array per dtype.
 
 A state of a few large buffers is cheap to pass to a compiled program, and a record lies in one piece of
-memory. Names stay on top: `read` and `write` speak in the record's own pytree.
+memory. Names stay on top: `read` and `update` speak in the record's own pytree.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.core.pytree import Struct, select, static
 from jaxrl_tree.core.xla import fusion
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +51,13 @@ class Table(Struct, Generic[R]):
     def of(cls, fields: R, leading: int = 1) -> "Table[R]":
         """From a record whose leaves are stacked along their first `leading` axes. The last counts rows."""
         leaves, structure = jax.tree.flatten(fields)
-        parts: dict[str, list[Array]] = {}
+        parts: dict[str, list[Any]] = {}
         columns = []
         for leaf in leaves:
             before = parts.setdefault(leaf.dtype.name, [])
             columns.append(_Column(leaf.dtype.name, sum(x.shape[-1] for x in before), leaf.shape[leading:]))
             before.append(leaf.reshape(*leaf.shape[:leading], columns[-1].size))
-        arrays = {dtype: jnp.concatenate(same, -1) for dtype, same in parts.items()}
+        arrays = {dtype: same[0].__array_namespace__().concat(same, axis=-1) for dtype, same in parts.items()}
         return cls(arrays, structure, tuple(columns))
 
     @classmethod
@@ -76,6 +77,11 @@ class Table(Struct, Generic[R]):
         return next(iter(self.arrays.values())).ndim - 1
 
     @property
+    def record(self) -> R:
+        """The shapes and dtypes of one record."""
+        return self.structure.unflatten(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.columns)
+
+    @property
     def fields(self) -> R:
         """Every record, stacked: the inverse of `of`."""
 
@@ -87,36 +93,43 @@ class Table(Struct, Generic[R]):
 
         return self.structure.unflatten(map(field, self.columns))
 
-    def read(self, row: ArrayLike) -> R:
-        """One record, at an index known to be in range. Fields that go unused cost nothing."""
-        return self.structure.unflatten(self._read(row, column) for column in self.columns)
+    def read(self, row: ArrayLike, function: Callable[[R], T]) -> T:
+        """`function` of the record at an index known to be in range. Fields that it ignores cost nothing."""
 
-    def write(self, row: ArrayLike, old: R, new: R, where: ArrayLike = True) -> "Table[R]":
-        """The table with `new` in place of `old`, which was read from this row, if `where`.
+        def field(column: _Column) -> Array:
+            array, corner = self.arrays[column.dtype], _corner(row, column)
+            part = lax.dynamic_slice(array, corner, (1, column.size), allow_negative_indices=False)
+            return part.reshape(column.shape)
 
-        Only the leaves that are not `old`'s own arrays are written, so an untouched field costs nothing.
+        return fusion.apart(lambda: function(self.structure.unflatten(map(field, self.columns))))
+
+    def update(
+        self, row: ArrayLike, function: Callable[[R], tuple[R, T]], where: ArrayLike = True
+    ) -> tuple["Table[R]", T]:
+        """Replace a record by the first result of `function`, if `where`; also return the second.
+
+        A leaf that the function hands back as it came is not written.
         """
-        changes = list(self._changes(old, new, where))
-        # Everything is computed before anything is written, or XLA would keep a copy of the table.
-        arrays, values = dict(self.arrays), fusion.materialise([value for _, value in changes])
-        for (column, _), value in zip(changes, values, strict=True):
-            arrays[column.dtype] = lax.dynamic_update_slice(
-                arrays[column.dtype], value.reshape(1, -1), _corner(row, column), allow_negative_indices=False
+
+        def changes(old: R) -> tuple[list[Array | None], T]:
+            new, result = function(old)
+            leaves = map(
+                self.structure.flatten_up_to, (old, new if where is True else select(where, new, old))
             )
-        return self.replace(arrays=arrays)
+            return [None if a is b else jnp.asarray(b) for a, b in zip(*leaves, strict=True)], result
 
-    def _changes(self, old: R, new: R, where: ArrayLike) -> Iterator[tuple[_Column, Array]]:
-        pairs = self.structure.flatten_up_to(old), self.structure.flatten_up_to(new)
-        for column, before, after in zip(self.columns, *pairs, strict=True):
-            if after is not before:
-                after = jnp.asarray(after, column.dtype).reshape(column.shape)
-                yield column, after if where is True else jnp.where(where, after, before)
+        (values, result), arrays = self.read(row, changes), dict(self.arrays)
+        for column, value in zip(self.columns, values, strict=True):
+            if value is not None:
+                array, corner = arrays[column.dtype], _corner(row, column)
+                arrays[column.dtype] = lax.dynamic_update_slice(
+                    array, value.astype(array.dtype).reshape(1, -1), corner, allow_negative_indices=False
+                )
+        return self.replace(arrays=arrays), result
 
-    def _read(self, row: ArrayLike, column: _Column) -> Array:
-        part = lax.dynamic_slice(
-            self.arrays[column.dtype], _corner(row, column), (1, column.size), allow_negative_indices=False
-        )
-        return fusion.materialise(part.reshape(column.shape))
+    def change(self, row: ArrayLike, function: Callable[[R], R], where: ArrayLike = True) -> "Table[R]":
+        """`update` with no second result."""
+        return self.update(row, lambda record: (function(record), None), where)[0]
 
 
 def _corner(row: ArrayLike, column: _Column) -> tuple[Array, Array]:

@@ -126,8 +126,7 @@ def refit(cell: Cell, window: Window, stimulus: Gaussian) -> tuple[Cell, Gaussia
 def no_narrower(frame: Gaussian, stimulus: Gaussian) -> Gaussian:
     """`frame`, widened where it would take a pivot of the stimulus marginal below `MIN_WIDTH`."""
     least = MIN_WIDTH / linalg.diagonal(stimulus.factor)
-    pivots = jnp.eye(len(least), dtype=bool)
-    return frame.replace(factor=jnp.where(pivots, jnp.maximum(frame.factor, least[:, None]), frame.factor))
+    return frame.replace(factor=linalg.floor_pivots(frame.factor, least))
 
 
 def misfits(cell: Cell, evidence: Evidence, period: Scalar, leaves: Scalar) -> Bool[Array, ""]:

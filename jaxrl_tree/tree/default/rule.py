@@ -2,21 +2,27 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from jaxrl_tree.core import linalg, sketch
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import select
-from jaxrl_tree.core.xla import masked
-from jaxrl_tree.core.xla.masked import read, write
-from jaxrl_tree.tree.branches import Flag, Index
-from jaxrl_tree.tree.default import experts
-from jaxrl_tree.tree.default import nodes as structure
-from jaxrl_tree.tree.default.experts import Standing
-from jaxrl_tree.tree.default.nodes import DefaultNodes
-from jaxrl_tree.tree.default.settings import Scale, Settings
-from jaxrl_tree.tree.rule import Candidates, Choice, Events, Response, Rule, Scalar, Stimulus
+from jaxrl_tree.core.pytree import Struct, put, select, take
+from jaxrl_tree.tree.default import cells, experts
+from jaxrl_tree.tree.default.cells import Cell, Evidence, Window
+from jaxrl_tree.tree.default.experts import Experts, Standing
+from jaxrl_tree.tree.default.settings import RewardScale, Settings
+from jaxrl_tree.tree.rule import (
+    STIMULUS_SD,
+    Components,
+    Flag,
+    GatedRule,
+    Lesson,
+    Place,
+    Scalar,
+    Stimulus,
+    Trial,
+    whiten,
+)
 
 # After a streak of outliers, a scale that has not settled is doubled. A settled one ignores them as a glitch,
 # unless they go on for so long that the rewards must have new units.
@@ -24,124 +30,131 @@ _STREAK = 3
 _NEW_SCALE = 128
 
 
-class DefaultRule(Settings, Rule[DefaultNodes]):
+class Leaf(Struct):
+    """A cell of stimuli, with its marginal, and the experts that compete in it."""
+
+    stimulus: Gaussian
+    experts: Experts
+    window: Window
+    evidence: Evidence
+    cell: Cell
+
+    @classmethod
+    def new(cls, stimulus: Gaussian, team: Experts, cell: Cell) -> "Leaf":
+        """One that has seen nothing yet."""
+        dx = len(stimulus.mean)
+        return cls(stimulus, team, Window.blank(dx), Evidence.blank(dx), cell)
+
+
+class Overview(Struct):
+    """What the whole tree knows.
+
+    Attributes:
+        scale: of the rewards.
+        outliers: how many rewards in a row were off that scale.
+        distinct: a sketch of all stimuli.
+    """
+
+    scale: RewardScale
+    outliers: Int[Array, ""]
+    distinct: sketch.Sketch
+
+
+class DefaultRule(Settings, GatedRule[Leaf, Overview]):
     """See `Config.create` for the settings."""
 
-    def init(self, dx: int, dy: int, depth: int) -> DefaultNodes:
-        return DefaultNodes.root(dx, dy, depth)
+    def root(self, dx: int, dy: int) -> tuple[Overview, Leaf]:
+        zero, stimulus = jnp.zeros(()), Gaussian(jnp.zeros(dx), STIMULUS_SD * jnp.eye(dx))
+        leaf = Leaf.new(stimulus, experts.fresh(dx, dy, zero, zero + 1), Cell.blank(dx, zero))
+        return Overview(RewardScale.unit(), jnp.zeros((), jnp.int32), sketch.empty()), leaf
 
-    def _survey(self, nodes: DefaultNodes, leaf: Index, x: Stimulus) -> tuple[Array, Standing]:
-        """The whitened stimulus, held to a distance at which the slopes can be trusted, and the standing."""
-        u = nodes.stimulus(leaf).whiten(x)
-        limit = 16 * (len(x) + 1)
-        u *= jnp.sqrt(limit / jnp.maximum(linalg.dot(u, u), limit))
-        return u, experts.rank(self, nodes.scale, read(nodes.records, leaf), u)
+    def policy(self, shared: Overview, node: Leaf, x: Stimulus) -> Standing:
+        return experts.rank(self, shared.scale, node.experts, whiten(node.stimulus, x))
 
-    def respond(self, nodes: DefaultNodes, key: PRNGKeyArray, x: Stimulus) -> tuple[Response, Choice]:
-        leaf = nodes.locate(x)
-        u, standing = self._survey(nodes, leaf, x)
-        dy = nodes.records.path.shape[-1]
-        dice = jax.random.uniform(key, (1 + dy,), minval=2**-24)  # one call, as each costs a tenth of a step
-        below = jnp.tri(experts.COUNT - 1, experts.COUNT)
-        slot = (dice[0] >= linalg.matvec(below, standing.shares)).sum(dtype=jnp.int32)
-        noise = 2**0.5 * lax.erf_inv(2 * dice[1:] - 1)
-        return read(nodes.joint, leaf, slot).condition(u).sample(noise), Choice(leaf, slot, noise)
-
-    def best(self, nodes: DefaultNodes, x: Stimulus) -> Response:
-        leaf = nodes.locate(x)
-        u, standing = self._survey(nodes, leaf, x)
-        return read(nodes.joint, leaf, standing.best).condition(u).mean
-
-    def candidates(self, nodes: DefaultNodes, x: Stimulus) -> Candidates:
-        leaf, slots = nodes.locate(x), jnp.arange(experts.COUNT, dtype=jnp.int32)
-        u, standing = self._survey(nodes, leaf, x)
-        response = read(nodes.joint, leaf).condition(u[None])
-        return Candidates(jnp.log(standing.shares), response, jnp.full_like(slots, leaf), slots)
+    def components(self, shared: Overview, node: Leaf) -> Components:
+        joint = jax.vmap(experts.joint, (None, 0))(node.stimulus, node.experts)
+        shares = experts.rank(self, shared.scale, node.experts, jnp.zeros_like(node.stimulus.mean)).shares
+        return Components(joint, shares, node.cell.visits + node.window.count + 1)
 
     def learn(
-        self,
-        nodes: DefaultNodes,
-        key: PRNGKeyArray,
-        x: Stimulus,
-        choice: Choice,
-        reward: Scalar,
-        weight: Scalar,
-        where: Flag,
-    ) -> tuple[DefaultNodes, Events]:
-        leaf, slot = choice.node, choice.slot
-        u, standing = self._survey(nodes, leaf, x)
-        expert, expected = nodes.experts(leaf, slot), read(standing.values, slot)
-        off_scale = jnp.abs(reward - expected) > self.outlier * nodes.scale.range
-        outliers = jnp.where(where, jnp.where(off_scale, nodes.outliers + 1, 0), nodes.outliers)
-        where &= (outliers <= _STREAK) | ~nodes.scale.settled
-        scale = select(where & (outliers > _STREAK), nodes.scale.doubled(), nodes.scale)
-        residual = jnp.clip(reward - expected, -self.outlier * scale.range, self.outlier * scale.range)
+        self, shared: Overview, node: Leaf, place: Place, policy: Standing, trial: Trial
+    ) -> tuple[Overview, Leaf, Lesson]:
+        u, weight, (expert, expected) = (
+            policy.u,
+            trial.weight,
+            take((node.experts, policy.values), trial.expert),
+        )
+        off_scale = jnp.abs(trial.reward - expected) > self.outlier * shared.scale.range
+        outliers = off_scale * (shared.outliers + 1)
+        heeded = (outliers <= _STREAK) | ~shared.scale.settled
+        scale = select(outliers > _STREAK, shared.scale.doubled(), shared.scale)
+        residual = jnp.clip(trial.reward - expected, -self.outlier * scale.range, self.outlier * scale.range)
 
-        better = experts.improve(self, scale, expert, u, choice.noise, residual, weight)
+        better = experts.improve(self, scale, expert, u, trial.noise, residual, weight)
         # A residual that is small beside the range of rewards is no reason to grow.
-        misfit = jnp.clip(residual / jnp.hypot(expert.record.error, scale.range / 100), -2.5, 2.5)
-        fingerprint = sketch.of(x)
-        evidence = read(nodes.evidence, leaf).add(
-            u, weight * experts.leverage(u) * misfit, weight, fingerprint
+        misfit = jnp.clip(residual / jnp.hypot(expert.error, scale.range / 100), -2.5, 2.5)
+        fingerprint = sketch.of(trial.x)
+        node = node.replace(
+            experts=put(node.experts, trial.expert, better),
+            window=node.window.add(u),
+            evidence=node.evidence.add(u, weight * experts.leverage(u) * misfit, weight, fingerprint),
         )
-        window = read(nodes.windows, leaf).add(u)
-        nodes = nodes.with_experts(better, leaf, slot, where=where).replace(
-            windows=write(nodes.windows, window, leaf, where=where),
-            evidence=write(nodes.evidence, evidence, leaf, where=where),
-            scale=select(where, scale.observe(residual, standing.values, weight), scale),
-            distinct=jnp.where(where, jnp.minimum(nodes.distinct, fingerprint), nodes.distinct),
+        scale = scale.observe(residual, policy.values, weight)
+        seen = Overview(scale, outliers, jnp.minimum(shared.distinct, fingerprint))
+        shortfall = place.shortfall + weight / 4 * (
+            jnp.clip(-residual / scale.range, -1.5, 1.5) - place.shortfall
         )
+        lesson = Lesson(node.window.due, heeded, shortfall, outliers >= _NEW_SCALE, expected + residual)
+        return select(heeded, seen, shared.replace(outliers=outliers)), node, lesson
 
-        nodes, failed = structure.note_shortfall(nodes, leaf, residual, weight, where)
-        failed = jnp.where(outliers >= _NEW_SCALE, 0, failed)
-        pruned, restarted = failed >= 0, failed == 0
-        nodes = masked.when(
-            pruned, lambda n: structure.prune(n, jnp.maximum(failed, 0), expected + residual, pruned), nodes
+    def fails(self, shared: Overview, shortfall: Scalar, leaves: Scalar) -> Flag:
+        """Each leaf has one vote, however often it is visited, so trouble condemns its own place alone."""
+        noise = 1.7 * shared.scale.surprise / shared.scale.range + 0.75
+        return shortfall > leaves / 8 + noise * jnp.sqrt(leaves)
+
+    def regrow(
+        self, shared: Overview, node: Leaf, place: Place, lesson: Lesson
+    ) -> tuple[Overview, Leaf, Flag]:
+        """Start again, expecting the last reward. At the root, the rewards get new units as well."""
+        dy, dx = node.experts.slope.shape[1:]
+        value, error = (
+            jnp.where(place.root, 0, lesson.message),
+            jnp.where(place.root, 1, shared.scale.surprise),
         )
-        due = where & ~pruned & window.due
-        nodes, grew = masked.when(
-            due, lambda c: structure.review(self, c[0], leaf, choice.noise, due), (nodes, jnp.asarray(False))
-        )
-        nodes = nodes.replace(
-            scale=select(restarted, Scale.unit(), nodes.scale), outliers=jnp.where(restarted, 0, outliers)
-        )
-        return nodes, Events(grew, pruned, restarted)
+        node = Leaf.new(node.stimulus, experts.fresh(dx, dy, value, error), Cell.blank(dx, node.cell.visits))
+        blank = shared.replace(scale=RewardScale.unit(), outliers=jnp.zeros_like(shared.outliers))
+        return select(place.root, blank, shared), node, place.root
 
-    def _shares(self, nodes: DefaultNodes) -> Float[Array, "nodes experts"]:
-        """Each expert's chance to respond at the centre of its cell."""
-        return jax.vmap(lambda record: experts.rank(self, nodes.scale, record, jnp.zeros(nodes.dx)).shares)(
-            nodes.records
-        )
+    def review(self, shared: Overview, node: Leaf, place: Place, trial: Trial) -> tuple[Leaf, Flag]:
+        """Refit the stimulus marginal, retire a copy among the experts, and split if that is earned."""
+        dx, dy, team, evidence = len(trial.x), len(trial.noise), node.experts, node.evidence
+        cell, frame = cells.refit(node.cell, node.window, node.stimulus)
+        # Values must not be extrapolated far past the stimuli that they were learned on.
+        team = team.replace(value_slope=team.value_slope * 4 / jnp.maximum(node.window.reach, 4))
+        team = experts.retire_copy(experts.reframe(team, frame), shared.scale, trial.noise)
 
-    def masses(self, nodes: DefaultNodes) -> Float[Array, "nodes experts"]:
-        visits = jnp.where(nodes.branches.tips(), nodes.cells.visits + nodes.windows.count + 1, 0)
-        return (visits / visits.sum())[:, None] * self._shares(nodes)
+        period = self.period * dy * (dx + 1) / 2 * (1 + place.leaves / 8)
+        period *= jnp.where(place.root, experts.hardship(dy), 1)  # experts serve their probation first
+        # Cells cut from a table of a few hundred rows would memorise it. A handful of stimuli is meant to be.
+        few = sketch.count(shared.distinct) < 128
+        needed = jnp.where(few, 2, jnp.maximum(2, self.support * dx * (dx - 2)))
+        ready = (evidence.age >= period) & (sketch.count(evidence.distinct) >= needed)
+        node = Leaf(node.stimulus.compose(frame), team, Window.blank(dx), evidence, cell)
+        return node, ready & cells.misfits(cell, evidence, period, place.leaves)
 
-    def coarsen(self, nodes: DefaultNodes, depth: int) -> DefaultNodes:
-        """Inner nodes stop learning when they split, so each is given the moments of the leaves below it."""
-        branches, masses = nodes.branches, self.masses(nodes)
-        size = len(branches.child)
-        merged = (branches.level == depth) & (branches.child > 0) & branches.live()
-        head = branches.sum_down(jnp.where(merged, jnp.arange(size) + 1, 0)) - 1  # -1 is dropped from sums
+    def split(self, shared: Overview, node: Leaf) -> tuple[Float[Array, " dx+1"], Leaf]:
+        """Eq. 10 on the stimulus marginal. Both children inherit every expert, so no response changes."""
+        stimulus, dx = node.stimulus, len(node.stimulus.mean)
+        slope = take(node.experts.slope, jnp.argmax(node.experts.value))
+        metric = node.cell.metric + linalg.matmul(slope.T, slope)
+        cell = Cell.blank(dx, node.cell.visits / 2).replace(metric=metric)
+        axis, normal = cells.cut(cell, node.evidence, stimulus)
 
-        def average(values: Array) -> Array:
-            weights = (masses / mass[head, None]).reshape(masses.shape + (1,) * (values.ndim - 2))
-            return jax.ops.segment_sum((weights * values).sum(1), head, size)
+        def child(half: Gaussian) -> Leaf:
+            frame = cells.no_narrower(half, stimulus)
+            return Leaf.new(
+                stimulus.compose(frame), experts.reframe(node.experts, frame), cell.reframe(frame)
+            )
 
-        mass = jax.ops.segment_sum(masses.sum(1), head, size)
-        mean = average(nodes.joint.mean)
-        offset = nodes.joint.mean - mean[head, None]
-        covariance = average(nodes.joint.covariance + linalg.outer(offset, offset))
-        coarse = Gaussian(mean, linalg.cholesky(covariance, 1e-3))
-
-        def overwrite(new: Array, old: Array) -> Array:
-            return jnp.where(merged.reshape(-1, *[1] * (old.ndim - 1)), new[:, None], old)
-
-        visits = jax.ops.segment_sum(
-            jnp.where(branches.tips(), nodes.cells.visits + nodes.windows.count + 1, 0), head, size
-        )
-        return nodes.replace(
-            branches=branches.cut(depth),
-            joint=jax.tree.map(overwrite, coarse, nodes.joint),
-            cells=nodes.cells.replace(visits=jnp.where(merged, visits - 1, nodes.cells.visits)),
-        )
+        gate = jnp.append(normal, -linalg.dot(normal, stimulus.mean))
+        return gate, jax.lax.map(child, Gaussian(jnp.zeros(dx), jnp.eye(dx)).split(axis))

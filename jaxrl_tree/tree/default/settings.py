@@ -25,7 +25,7 @@ class Settings(Struct):
     outlier: Scalar
 
 
-class Scale(Struct):
+class RewardScale(Struct):
     """Running means over the whole tree, which follow the rewards when they grow or shrink.
 
     Attributes:
@@ -39,7 +39,7 @@ class Scale(Struct):
     count: Scalar
 
     @classmethod
-    def unit(cls) -> "Scale":
+    def unit(cls) -> "RewardScale":
         """For rewards that were just standardised."""
         return cls(jnp.full((), 0.8, float), jnp.full((), 0.4, float), jnp.full((), _FIRST, float))
 
@@ -48,14 +48,14 @@ class Scale(Struct):
         """Whether a whole window of rewards has been on this scale."""
         return self.count >= _WINDOW
 
-    def doubled(self) -> "Scale":
+    def doubled(self) -> "RewardScale":
         """For first rewards that came from far down the flank of a peak."""
         surprise, width = (jnp.minimum(2 * x, _LARGEST) for x in (self.surprise, self.range))
-        return Scale(surprise, width, jnp.full_like(self.count, _FIRST))
+        return RewardScale(surprise, width, jnp.full_like(self.count, _FIRST))
 
-    def observe(self, residual: Scalar, values: Float[Array, " experts"], weight: Scalar) -> "Scale":
+    def observe(self, residual: Scalar, values: Float[Array, " experts"], weight: Scalar) -> "RewardScale":
         """After one more reward, in a cell whose experts expected `values`."""
         count = jnp.minimum(self.count + weight, _WINDOW)
         surprise = self.surprise + weight / count * (jnp.abs(residual) - self.surprise)
         width = self.range + weight / count * ((surprise + values.max() - values.min()) / 2 - self.range)
-        return Scale(jnp.maximum(surprise, _SMALLEST), jnp.maximum(width, _SMALLEST), count)
+        return RewardScale(jnp.maximum(surprise, _SMALLEST), jnp.maximum(width, _SMALLEST), count)

@@ -10,8 +10,9 @@ from jax.tree_util import Partial
 from jaxrl_tree import context, store
 from jaxrl_tree.baselines import filters
 from jaxrl_tree.tasks import families
+from tests import seeds
 
-KEY = jax.random.key(2)
+KEY = seeds.key(2)
 
 
 def follow(discerner, family, key=KEY, belief=None, spoil=lambda ys: ys):
@@ -34,7 +35,7 @@ def test_it_recovers_at_once_and_then_averages_the_noise_away(trained, noisy):
 
 
 def test_the_intervals_cover_at_their_stated_rate(trained, noisy):
-    runs = [follow(trained.discerner, noisy, jax.random.key(seed)) for seed in range(4)]
+    runs = [follow(trained.discerner, noisy, seeds.key(seed)) for seed in range(4)]
     covered = [np.abs(trace.params - stream.params) < 1.645 * trace.std for stream, _, trace, _ in runs]
     assert 0.86 < np.mean(covered) < 0.95
 
@@ -103,7 +104,7 @@ def test_a_guess_is_made_before_its_reading_is_seen(trained, noisy):
 def test_with_outliers_it_beats_a_tuned_ekf(mlp):
     family = mlp.replace(noise=0.05, outliers=0.05, outlier_noise=1.0)
     ours = context.train(context.Config.create(), KEY, family)[0].discerner
-    ekf = filters.tune(filters.ekf(KEY, family, threshold=15), jax.random.key(3), family, jumps=20)
+    ekf = filters.tune(filters.ekf(KEY, family, threshold=15), seeds.key(3), family, jumps=20)
     assert follow(ours, family)[3].summed < 0.9 * follow(ekf, family)[3].summed
 
 
@@ -119,7 +120,7 @@ def test_it_remembers_what_it_settled_on_and_saves_it(trained, noisy, tmp_path):
     path = tmp_path / "discerner.safetensors"
     store.save(path, context.consolidate(empty, belief))
     loaded = store.load(path, like=empty)
-    again = jax.random.key(9)
+    again = seeds.key(9)
     assert follow(loaded, recurring, again)[3].excess < 0.7 * follow(empty, recurring, again)[3].excess
 
 
@@ -159,9 +160,9 @@ def _input(key):
 
 def test_on_a_linear_model_in_any_units_it_is_the_kalman_filter():
     """With pytrees, an integer input and a scalar output, and before any training."""
-    t = np.random.default_rng(0).normal(size=30)
+    t = seeds.rng(0).normal(size=30)
     design = np.stack([t, t > -1], 1)
-    y = design @ [0.7, -1.1] + 0.3 * np.random.default_rng(1).normal(size=30)
+    y = design @ [0.7, -1.1] + 0.3 * seeds.rng(1).normal(size=30)
     covariance = np.linalg.inv(np.eye(2) + design.T @ design / 0.3**2)
     mean = covariance @ design.T @ y / 0.3**2
     for units in jnp.array([[[0, 1], [0, 1], [0, 1]], [[4000, 500], [0.02, 0.004], [-70, 0.01]]]):

@@ -1,4 +1,4 @@
-"""A tree for a real rig: ask and tell with NumPy, outside `jit`. The only object here that changes."""
+"""A tree for a real rig: ask and tell with NumPy, outside `jit`."""
 
 import functools
 import numbers
@@ -9,21 +9,19 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
 from jaxrl_tree import store, tree
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.xla import fusion
-from jaxrl_tree.core.xla.packing import Layout
-from jaxrl_tree.tree.default import DefaultRule
-from jaxrl_tree.tree.paper import PaperRule
+from jaxrl_tree.core.xla.masked import once
+from jaxrl_tree.core.xla.packing import Packing
+from jaxrl_tree.store import pytrees
 
 _ASK, _TELL = range(2)  # the random streams
 _EXACT = 2**24  # float32 holds every integer below this
-_KIND = "Agent"
-_RULES = {DefaultRule: "create", PaperRule: "paper"}  # by the Config method that makes them
+_OPENER = "Agent.load"
 
 
 class Agent:
@@ -54,10 +52,10 @@ class Agent:
         self.config, self.expired = config, 0
         self._seed = checks.integer("seed", seed, 0, 2**31 - 1)
         self._max_pending = checks.integer("max_pending", max_pending)
-        contents = config, state, np.int32(self._seed)
-        self._layout = Layout(contents)
+        contents = jax.tree.map(jnp.asarray, (config, state, np.int32(self._seed)))
+        self._packing = Packing(contents)
         self._latest = deque(
-            [(jax.tree.map(jnp.copy, _pack(self._layout, contents)), jnp.zeros(()))], maxlen=1
+            [(jax.tree.map(jnp.copy, _pack(self._packing, contents)), jnp.zeros(()))], maxlen=1
         )
         self._low, self._high = np.asarray(config.low), np.asarray(config.high)
         self._largest = float(np.finfo(self._low.dtype).max)
@@ -74,7 +72,7 @@ class Agent:
         """A snapshot of the tree, for any function in `tree`."""
         with self._lock:
             self._catch_up()
-            return jax.tree.map(jnp.copy, _unpack(self._layout, self._latest[0][0])[1])
+            return jax.tree.map(jnp.copy, _unpack(self._packing, self._latest[0][0])[1])
 
     @property
     def pending(self) -> list[int]:
@@ -87,7 +85,8 @@ class Agent:
         """The rewarded decisions with their densities, for `tree.fit` and `stats.off_policy_value`."""
         if self._log is None:
             raise ValueError("this agent keeps no log: make it with log=True")
-        rows, dx = self._table(self._log, 2), self.config.stimulus_dim
+        with self._lock:
+            rows, dx = self._table(self._log, 2), self.config.stimulus_dim
         return tree.Log.create(rows[:, :dx], rows[:, dx:-2], rows[:, -1], log_prob=rows[:, -2])
 
     def ask(self, stimulus: ArrayLike) -> tuple[int, np.ndarray]:
@@ -123,36 +122,37 @@ class Agent:
 
     def save(self, path: store.PathLike) -> None:
         """Write the config, the tree, the pending tickets and the log to one file, atomically."""
-        config = self.config
         with self._lock:
-            arrays = store.flatten(config, "config") | store.flatten(self.state)
-            arrays["tickets"] = np.array(self.pending, np.int64)
-            arrays["pending"] = self._table(list(self._pending.values()), 1)
-            if self._log is not None:
-                arrays["log"] = self._table(self._log, 2)
+            contents = {
+                "config": self.config,
+                "state": self.state,
+                "tickets": np.array(self.pending, np.int64),
+                "pending": self._table(list(self._pending.values()), 1),
+                "log": None if self._log is None else self._table(self._log, 2),
+            }
             about = {
-                "kind": _KIND,
-                "rule": _RULES[type(config.rule)],
-                "sizes": {"stimulus_dim": config.stimulus_dim, "depth": config.depth, "fuse": config.fuse},
                 "seed": self._seed,
                 "max_pending": self._max_pending,
                 "tickets": self._tickets,
                 "expired": self.expired,
             }
-        store.write(path, arrays, about)
+        pytrees.write_document(path, contents, about | {"opener": _OPENER})
 
     @classmethod
-    def load(cls, path: store.PathLike) -> Self:
-        """The agent that `save` wrote. It goes on exactly as that one would have."""
-        arrays, about = store.read(path)
-        if about.get("kind") != _KIND:
-            raise ValueError(
-                f"{path} holds a {about.get('kind')}, not an Agent: open it with jaxrl_tree.load"
-            )
-        make = tree.Config.paper if about["rule"] == "paper" else tree.Config.create
-        like = make(low=arrays["config.low"], high=arrays["config.high"], **about["sizes"])
-        config = store.restore(arrays, like, "config")
-        state = store.restore(arrays, jax.eval_shape(tree.init, config))
+    def load(cls, path: store.PathLike, like: tree.Config | None = None) -> Self:
+        """The agent that `save` wrote. It goes on exactly as that one would have.
+
+        `like` is a config of the same sizes, and is needed only with a rule of your own.
+        """
+        document, about = pytrees.read_document(path)
+        if about.get("opener") != _OPENER:
+            opener = about.get("opener", "jaxrl_tree.load")
+            raise ValueError(f"{path} holds a {document.kind}, not an Agent: open it with {opener}")
+        config = pytrees.restore(path, document.children["['config']"], like)
+        state = pytrees.restore(path, document.children["['state']"], jax.eval_shape(tree.init, config))
+        arrays = {
+            step[2:-2]: part.array for step, part in document.children.items() if part.array is not None
+        }
         agent = cls(config, about["seed"], state=state, max_pending=about["max_pending"])
         agent._tickets, agent.expired = about["tickets"], about["expired"]
         agent._pending.update(zip(arrays["tickets"].tolist(), arrays["pending"].tolist(), strict=True))
@@ -162,7 +162,7 @@ class Agent:
     def _exchange(self, ticket: int, stimulus: list[float]) -> np.ndarray:
         message = np.array([*divmod(ticket, _EXACT), *stimulus, *self._told], self._low.dtype)
         # The call consumes the old buffers. `extend` keeps the new ones before Python can raise Ctrl-C.
-        self._latest.extend(map(_learn_and_act, [self._layout], [self._latest[0][0]], [message]))
+        self._latest.extend(map(_learn_and_act, [self._packing], [self._latest[0][0]], [message]))
         self._waiting = False
         return np.asarray(self._latest[0][1])
 
@@ -185,31 +185,31 @@ class Agent:
         return np.array(rows, self._low.dtype).reshape(-1, width)
 
 
-_pack = jax.jit(Layout.pack, static_argnums=0)
-_unpack = jax.jit(Layout.unpack, static_argnums=0)
+_pack = jax.jit(Packing.pack, static_argnums=0)
+_unpack = jax.jit(Packing.unpack, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _learn_and_act(layout: Layout, buffers: list[Array], message: Array) -> tuple[list[Array], Array]:
+def _learn_and_act(packing: Packing, buffers: list[Array], message: Array) -> tuple[list[Array], Array]:
     """The message is a ticket in two digits, its stimulus, a step, and the row to learn at that step.
 
     Sending a row again does nothing, as its step has passed. Returns the raw draw and its log density too.
     """
 
     def exchange(buffers: list[Array]) -> tuple[list[Array], Array]:
-        config, state, seed = layout.unpack(buffers)
+        config, state, seed = packing.unpack(buffers)
         dx, key = config.stimulus_dim, jax.random.key(seed)
         (high, low), stimulus, (step,), seen, raw, (log_prob, reward) = jnp.split(
             message, [2, 2 + dx, 3 + dx, 3 + 2 * dx, len(message) - 2]
         )
 
-        def learn(_: Array, state: tree.State) -> tree.State:
+        def learn(state: tree.State) -> tree.State:
             told = tree.Decision(seen, raw, raw, log_prob)
             return tree.update(config, state, loop.stream(key, _TELL, state.step), told, reward)[0]
 
-        state = lax.fori_loop(0, (state.step % _EXACT == step).astype(int), learn, state)
+        state = once(state.step % _EXACT == step, learn, state)
         ask_key = jax.random.fold_in(loop.stream(key, _ASK, high.astype(jnp.uint32)), low.astype(jnp.uint32))
         decision = tree.act(config, state, ask_key, stimulus)
-        return layout.pack((config, state, seed)), jnp.append(decision.raw, decision.log_prob)
+        return packing.pack((config, state, seed)), jnp.append(decision.raw, decision.log_prob)
 
-    return fusion.one_kernel(exchange, buffers) if layout.unpack(buffers)[0].fuse else exchange(buffers)
+    return fusion.one_kernel(exchange, buffers) if packing.unpack(buffers)[0].fuse else exchange(buffers)

@@ -1,0 +1,189 @@
+"""Training a controller: first a policy by DHP, and then a discerner on next-state prediction."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from jaxrl_tree import dhp
+from jaxrl_tree.context import training as discerning
+from jaxrl_tree.context.control import observer
+from jaxrl_tree.context.control.controller import Config, Controller, with_networks
+from jaxrl_tree.context.control.plant import Plant, Vector
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.xla.masked import once
+from jaxrl_tree.dhp import jacobians, trainer
+from jaxrl_tree.dhp import training as steering
+
+_POLICY, _PROBES, _DISCERNER = range(3)  # tags of the random streams
+
+
+class State(Struct):
+    """Everything that training changes.
+
+    Attributes:
+        config: the policy's settings, with its networks.
+        policy: the DHP learner over pairs (state, context).
+        discerner: the discerner's learner. It starts again when the policy is done, on actions of its size.
+        noise: the standard deviation of a prediction's error in the true context.
+        slack: the part of it that is allowed to the model.
+    """
+
+    config: dhp.Config
+    policy: dhp.State
+    discerner: discerning.State
+    noise: Vector
+    slack: Vector
+
+    @property
+    def controller(self) -> Controller:
+        """The result so far."""
+        return Controller(self.config, self.policy, self.discerner.discerner, self.slack)
+
+    @property
+    def step(self) -> Int[Array, ""]:
+        """The number of updates so far."""
+        return self.policy.step + self.discerner.step
+
+    @property
+    def diverged(self) -> Bool[Array, ""]:
+        """Whether either learner has."""
+        return self.policy.diverged | self.discerner.diverged
+
+
+class History(Struct):
+    """What the updates of each learner did. From `update` and `run`, the one that rested has NaN."""
+
+    policy: dhp.Info
+    discerner: discerning.Progress
+
+
+def init(config: Config, key: PRNGKeyArray, plant: Plant) -> State:
+    """Both learners, untrained. Its `controller` is the `like` with which to load a saved one.
+
+    Raises:
+        ValueError: if the plant's Jacobians are zero.
+    """
+    key_of_policy = jax.random.fold_in(key, _POLICY)
+    jacobians.refuse_detached(plant.problem, key_of_policy)
+    learner = dhp.init(with_networks(config.policy, plant), key_of_policy, plant.problem)
+    jacobians.refuse_flat(plant.problem, key_of_policy, learner.units)
+    return _hand_over(config, key, plant, learner)
+
+
+@jax.jit
+def update(config: Config, state: State, key: PRNGKeyArray, plant: Plant) -> tuple[State, History]:
+    """One update of the policy, or of the discerner once the policy has had `config.policy.num_steps`."""
+    return _update(config, state, plant, key, key, key)
+
+
+def run(
+    config: Config,
+    state: State,
+    key: PRNGKeyArray,
+    plant: Plant,
+    num_steps: int,
+    *,
+    record: loop.Record = loop.EVERYTHING,
+    progress: bool = False,
+) -> tuple[State, History]:
+    """`num_steps` of the `config.num_steps` updates. With the same key, a run cut in two is the same run.
+
+    Raises:
+        dhp.Diverged: if a learner has finished and diverged. Under `jit` or `vmap` it answers NaN instead.
+    """
+    num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
+    state, history = _run(config, state, key, plant, num_steps, record, progress)
+    trainer.refuse_diverged(state.policy, steering.symptom, state, history)
+    trainer.refuse_diverged(state.discerner, discerning.symptom, state, history)
+    return state, history
+
+
+def train(
+    config: Config, key: PRNGKeyArray, plant: Plant, *, progress: bool = False
+) -> tuple[Controller, History]:
+    """`init` and a whole `run`, as one program for each learner. Each history has that learner's rows only.
+
+    Raises:
+        ValueError: if the plant's Jacobians are zero.
+        dhp.Diverged: as `run` does.
+    """
+    settings, key_of_policy = with_networks(config.policy, plant), jax.random.fold_in(key, _POLICY)
+    learner, history = dhp.train(settings, key_of_policy, plant.problem, progress=progress)
+    controller, discerner_history = attach_discerner(config, key, plant, learner, progress=progress)
+    return controller, History(history, discerner_history)
+
+
+def attach_discerner(
+    config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State, *, progress: bool = False
+) -> tuple[Controller, discerning.Progress]:
+    """The second half of `train`. Pass it `controller.policy` when only the sensors have changed."""
+    state, settings = _hand_over(config, key, plant, learner), config.discerner
+    family, key = (
+        observer.family(plant, learner.units.action, state.noise),
+        jax.random.fold_in(key, _DISCERNER),
+    )
+    trained, history = discerning.run(
+        settings, state.discerner, key, family, settings.num_steps, progress=progress
+    )
+    return state.replace(discerner=trained).controller, history
+
+
+def _hand_over(config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State) -> State:
+    """Start a discerner on actions of the size that this policy takes."""
+    noise, slack = observer.errors(
+        plant, jax.random.fold_in(key, _PROBES), learner.units.action, config.mismatch
+    )
+    family = observer.family(plant, learner.units.action, noise)
+    discerner = discerning.init(config.discerner, jax.random.fold_in(key, _DISCERNER), family)
+    return State(with_networks(config.policy, plant), learner, discerner, noise, slack)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _run(
+    config: Config,
+    state: State,
+    key: PRNGKeyArray,
+    plant: Plant,
+    num_steps: int,
+    record: loop.Record,
+    progress: bool,
+) -> tuple[State, History]:
+    def step(state: State) -> tuple[State, History]:
+        key_of_policy = steering.update_key(jax.random.fold_in(key, _POLICY), state.policy)
+        key_of_discerner = discerning.update_key(jax.random.fold_in(key, _DISCERNER), state.discerner)
+        return _update(config, state, plant, key_of_policy, key, key_of_discerner)
+
+    return loop.scan(step, state, num_steps, record, progress=progress)
+
+
+def _update(config: Config, state: State, plant: Plant, *keys: PRNGKeyArray) -> tuple[State, History]:
+    """The keys are for an update of the policy, for the handover, and for an update of the discerner."""
+    settings = with_networks(config.policy, plant)
+
+    def steer(carry: tuple[State, History]) -> tuple[State, History]:
+        policy, info = dhp.update(settings, carry[0].policy, keys[0], plant.problem)
+        return carry[0].replace(policy=policy), carry[1].replace(policy=info)
+
+    def hand_over(state: State) -> State:
+        policy = steering.judge(settings, state.policy, jax.random.fold_in(keys[1], _POLICY), plant.problem)
+        # The model is traced anew, and must keep the structure that the loop carries.
+        return jax.tree.unflatten(
+            jax.tree.structure(state), jax.tree.leaves(_hand_over(config, keys[1], plant, policy))
+        )
+
+    def discern(carry: tuple[State, History]) -> tuple[State, History]:
+        family = observer.family(plant, carry[0].policy.units.action, carry[0].noise)
+        discerner, info = discerning.update(config.discerner, carry[0].discerner, keys[2], family)
+        return carry[0].replace(discerner=discerner), carry[1].replace(discerner=info)
+
+    def rested(like: Any) -> Array:
+        return jnp.full(like.shape, jnp.nan if like.dtype.kind == "f" else 0, like.dtype)
+
+    blank = jax.eval_shape(lambda: discern(steer((state, History(None, None))))[1])  # type: ignore[arg-type]
+    early = state.policy.step < settings.num_steps
+    state, info = once(~early, discern, once(early, steer, (state, jax.tree.map(rested, blank))))
+    return once(early & (state.policy.step == settings.num_steps), hand_over, state), info

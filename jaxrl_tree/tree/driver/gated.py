@@ -1,0 +1,142 @@
+"""A gated tree: hyperplanes lead a stimulus to one leaf. They never move, so no cell disturbs another."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxrl_tree.core import linalg
+from jaxrl_tree.core.gaussian import Gaussian
+from jaxrl_tree.core.pytree import select, take
+from jaxrl_tree.core.xla import masked
+from jaxrl_tree.tree.branches import Flag, Index, descend
+from jaxrl_tree.tree.driver.base import Candidates, Driver, Events, Nodes, Row, Visit
+from jaxrl_tree.tree.rule import Lesson, Policy, Response, Scalar, Stimulus, Trial, whiten
+
+_THINNEST = 1e-3  # the least pivot of a Gaussian that stands for a whole subtree
+
+
+class Gated(Driver):
+    """Drives a `GatedRule`."""
+
+    def row(self, node: Any, dx: int) -> Row:
+        return Row(node, jnp.zeros(dx + 1), jnp.zeros(()))
+
+    def visit(self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray | None = None) -> Visit:
+        branches, point = self.branches(nodes), jnp.append(jax.lax.stop_gradient(x), 1)
+
+        def fork(father: Index, left: Index, active: Flag, _: None) -> tuple[Index, None]:
+            return left + nodes.rows.read(father, lambda row: linalg.dot(row.gate, point) > 0), None
+
+        visit = self.read(nodes, x, descend(branches.child, jnp.int32(0), fork, None, branches.max_level)[0])
+        if self.depth is None:
+            return visit
+        joint, own = take(self.mixture(nodes)[1], visit.index), visit.policy
+        merged = joint.condition(whiten(take(joint, 0).marginal(len(x)), x)[None])
+        responses = select(nodes.branches.child(visit.index) > 0, merged, own.responses)
+        return visit.replace(policy=Policy(own.shares, responses, own.best))
+
+    def respond(
+        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray
+    ) -> tuple[Visit, Response, Index, Response]:
+        visit = self.visit(nodes, x)
+        return visit, *visit.draw(key)
+
+    def candidates(self, nodes: Nodes, x: Stimulus, visit: Visit) -> Candidates:
+        policy = visit.policy
+        experts = jnp.arange(len(policy.shares), dtype=jnp.int32)
+        return Candidates(
+            jnp.log(policy.shares), policy.responses, jnp.full_like(experts, visit.index), experts
+        )
+
+    def revisit(self, nodes: Nodes, x: Stimulus, visit: Visit, index: Index) -> Visit:
+        return visit
+
+    def mixture(self, nodes: Nodes) -> tuple[Float[Array, "nodes experts"], Gaussian]:
+        """Inner nodes stop learning when they split, so one at the cut gets the moments of its leaves."""
+        branches, parts = nodes.branches, self.components(nodes)
+        mass = jnp.where(branches.tips(), parts.mass, 0)
+        weights = (mass / mass.sum())[:, None] * parts.shares
+        if self.depth is None:
+            return weights, parts.joint
+        links, size = branches.links.fields, branches.links.rows
+        merged = (links.level == self.depth) & (links.child > 0) & branches.live()
+        head = branches.sum_down(jnp.where(merged, jnp.arange(size) + 1, 0)) - 1  # -1 is dropped from sums
+        total = jax.ops.segment_sum(weights.sum(1), head, size)
+
+        def average(values: Array) -> Array:
+            shares = (weights / total[head, None]).reshape(weights.shape + (1,) * (values.ndim - 2))
+            return jax.ops.segment_sum((shares * values).sum(1), head, size)
+
+        def overwrite(new: Array, old: Array) -> Array:
+            return jnp.where(merged.reshape(-1, *[1] * (old.ndim - 1)), new[:, None], old)
+
+        mean = average(parts.joint.mean)
+        offset = parts.joint.mean - mean[head, None]
+        covariance = average(parts.joint.covariance + linalg.outer(offset, offset))
+        coarse = Gaussian(mean, linalg.cholesky(covariance, _THINNEST))
+        weights = jnp.where((head < 0)[:, None], weights, total[:, None] * parts.shares)
+        return weights, jax.tree.map(overwrite, coarse, parts.joint)
+
+    def follow(
+        self, nodes: Nodes, key: PRNGKeyArray, visit: Visit, trial: Trial, lesson: Lesson, where: Flag
+    ) -> tuple[Nodes, Events]:
+        leaf, no = visit.index, jnp.asarray(False)
+        change = jnp.asarray(lesson.shortfall) - nodes.rows.read(leaf, lambda row: row.shortfall)
+        nodes, failed = self._add_shortfall(nodes, leaf, change, jnp.asarray(lesson.heeded))
+        failed = jnp.where(where & lesson.restart, 0, failed)
+        pruned = failed >= 0
+        nodes, recalibrate = masked.when(
+            pruned, lambda carry: self._prune(carry[0], jnp.maximum(failed, 0), lesson, pruned), (nodes, no)
+        )
+        due = ~pruned & lesson.review
+        nodes, grew = masked.when(due, lambda carry: self._review(carry[0], leaf, trial, due), (nodes, no))
+        return nodes, Events(grew, pruned, recalibrate)
+
+    def _add_shortfall(self, nodes: Nodes, index: Index, change: Scalar, where: Flag) -> tuple[Nodes, Index]:
+        """Add to a node and its ancestors; also return the highest of them that then fails, or -1."""
+
+        def add(index: Index, active: Flag, carry: tuple[Any, Index]) -> tuple[Any, Index]:
+            rows, total = carry[0].update(
+                index,
+                lambda row: (row.replace(shortfall=row.shortfall + change), row.shortfall + change),
+                active,
+            )
+            failed = active & self.rule.fails(nodes.shared, total, nodes.branches.leaves(index).astype(float))
+            return rows, jnp.where(failed, index, carry[1])
+
+        rows, failed = nodes.branches.climb(index, add, (nodes.rows, jnp.int32(-1)), where)
+        return nodes.replace(rows=rows), failed
+
+    def _clear_shortfall(self, nodes: Nodes, index: Index, where: Flag) -> Nodes:
+        return self._add_shortfall(nodes, index, -nodes.rows.read(index, lambda row: row.shortfall), where)[0]
+
+    def _prune(self, nodes: Nodes, index: Index, lesson: Lesson, where: Flag) -> tuple[Nodes, Flag]:
+        nodes = nodes.replace(branches=nodes.branches.prune(index, where))
+
+        def regrow(row: Row) -> tuple[Row, tuple[Any, Flag]]:
+            shared, node, recalibrate = self.rule.regrow(
+                nodes.shared, row.node, nodes.place(index, row), lesson
+            )
+            return row.replace(node=node), (select(where, shared, nodes.shared), where & recalibrate)
+
+        rows, (shared, recalibrate) = nodes.rows.update(index, regrow, where)
+        return self._clear_shortfall(nodes.replace(rows=rows, shared=shared), index, where), recalibrate
+
+    def _review(self, nodes: Nodes, leaf: Index, trial: Trial, where: Flag) -> tuple[Nodes, Flag]:
+        def review(row: Row) -> tuple[Row, Flag]:
+            node, wanted = self.rule.review(nodes.shared, row.node, nodes.place(leaf, row), trial)
+            return row.replace(node=node), wanted
+
+        rows, wanted = nodes.rows.update(leaf, review, where)
+        grow = where & wanted & nodes.branches.has_room(leaf)
+        return masked.when(grow, lambda nodes: self._split(nodes, leaf, grow), nodes.replace(rows=rows)), grow
+
+    def _split(self, nodes: Nodes, leaf: Index, where: Flag) -> Nodes:
+        def divide(row: Row) -> tuple[Row, Any]:
+            gate, children = self.rule.split(nodes.shared, row.node)
+            return row.replace(gate=gate), children
+
+        rows, children = nodes.rows.update(leaf, divide, where)
+        return self._clear_shortfall(nodes.replace(rows=rows).split(leaf, children, where), leaf, where)
