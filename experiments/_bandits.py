@@ -87,18 +87,27 @@ def _one_of(choices: Sequence[Bandit], index: Array) -> Bandit:
     )
 
 
-def player(learner: Learner, names: Sequence[str], num_steps: int) -> Callable[..., Measures]:
-    """`play(name, keys, **settings)` gives each of the learner's measures, with one value per key."""
+def player(learner: Learner, names: Sequence[str], num_steps: int | None = None) -> Callable[..., Measures]:
+    """`play(name, keys, **settings)` gives each of the learner's measures, with one value per key.
+
+    By default a run has the task's own length.
+    """
     groups = defaultdict(list)
     for name in names:
         bandit = bandits.make(name, jax.random.key(0))
-        groups[bandit.stimulus_dim, len(bandit.low), jax.eval_shape(bandit.exam, 0)[1][0].shape].append(name)
+        shapes = str(jax.eval_shape(bandit.exam, 0))
+        groups[shapes, len(bandit.low), num_steps or bandit.steps].append(name)
 
     @functools.partial(jax.jit, static_argnums=0)
     def once(group: tuple[str, ...], index: Array, key: PRNGKeyArray, settings: dict[str, Any]) -> Measures:
         task_key, run_key = jax.random.split(key)
-        bandit = _one_of([bandits.make(name, task_key, num_steps) for name in group], index)
-        return learner(bandit, run_key, num_steps, **settings)
+        steps = num_steps or bandits.make(group[0], task_key).steps
+        return learner(
+            _one_of([bandits.make(name, task_key, steps) for name in group], index),
+            run_key,
+            steps,
+            **settings,
+        )
 
     def play(name: str, keys: PRNGKeyArray, **settings: Any) -> Measures:
         group = next(tuple(group) for group in groups.values() if name in group)

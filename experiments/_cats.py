@@ -10,26 +10,36 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from experiments._bandits import Measures, rewards
+from jaxrl_tree.baselines import grids
 from jaxrl_tree.core import checks
 from jaxrl_tree.tasks import bandits
 
-GRID = {"bandwidth": (0.025, 0.05, 0.1), "rate": (0.015, 0.05, 0.15), "bins": (0, 16)}
 
-
-def workspace(bandwidth: float, rate: float, seed: int = 0, more: Sequence[str] = ()) -> Any:
+def workspace(
+    bandwidth: float, rate: float, epsilon: float = 0.05, seed: int = 0, more: Sequence[str] = ()
+) -> Any:
     """A learner over [0, 3], as CATS does not learn negative actions. Its grid suits its kernel."""
-    actions = 2 ** round(np.log2(3.2 / bandwidth))
-    options = f"--cats {actions} --bandwidth {bandwidth} --min_value 0 --max_value 3 --epsilon 0.05 -l {rate}"
+    actions = 2 ** max(1, round(np.log2(3.2 / bandwidth)))
+    options = f"--cats {actions} --bandwidth {bandwidth} --min_value 0 --max_value 3 -l {rate}"
     return checks.optional("vowpalwabbit", "peers").Workspace(
-        arg_list=[*options.split(), "--random_seed", str(seed), "--quiet", *more]
+        arg_list=[*options.split(), "--epsilon", str(epsilon), "--random_seed", str(seed), "--quiet", *more]
     )
 
 
-def features(stimulus: np.ndarray, bins: int) -> str:
-    """A stimulus in [-1, 1], raw or as one-hot bins."""
-    if bins:
-        return " ".join(f"x{j}_{int((x + 1) * bins / 2)}" for j, x in enumerate(stimulus.tolist()))
-    return " ".join(f"x{j}:{x:.5f}" for j, x in enumerate(stimulus.tolist()))
+def features(stimuli: np.ndarray, bins: int, tilings: int) -> list[str]:
+    """Stimuli in [-1, 1], as the tiles that hold them, or raw if there are no `bins`."""
+    if not bins:
+        return [" ".join(f"x{j}:{x:.5f}" for j, x in enumerate(stimulus)) for stimulus in stimuli.tolist()]
+    rows = np.asarray(_tiles(stimuli, bins, tilings))[:, :tilings].reshape(len(stimuli), -1)
+    return [" ".join(map(str, row)) for row in rows.tolist()]
+
+
+_tiles = jax.jit(jax.vmap(grids.tiles, (0, None, None)))
+
+
+@functools.lru_cache(maxsize=1)  # tuning plays one seed many times
+def _table(name: str, seed: tuple[int, ...], num_steps: int) -> Any:
+    return jax.device_get(_outcomes(name, jax.random.wrap_key_data(jnp.array(seed, jnp.uint32)), num_steps))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -49,20 +59,24 @@ def _outcomes(name: str, key: PRNGKeyArray, num_steps: int) -> tuple[Any, Array,
 
 
 def play_named(
-    name: str, keys: PRNGKeyArray, *, num_steps: int, bandwidth: float, rate: float, bins: int
+    name: str, keys: PRNGKeyArray, *, num_steps: int | None, bins: int, tilings: int, **settings: float
 ) -> Measures:
     """Like `_bandits.player`. Responses are rounded to 0.01, a tenth of the narrowest bump."""
-    runs = []
+    runs, num_steps = [], num_steps or bandits.make(name, keys[0]).steps
     for key in keys:
-        stimuli, paid, scored = jax.device_get(_outcomes(name, key, num_steps))
-        learner, scores = workspace(bandwidth, rate, int(jax.random.bits(key) >> 1)), np.zeros(num_steps)
-        # CATS learns far better from centred costs, so it is told the middle of the rewards' range.
-        middle = (paid.max(1).mean() + paid.mean()) / 2
-        for t, stimulus in enumerate(stimuli):
-            context = features(stimulus, bins)
+        stimuli, paid, scored = _table(name, tuple(jax.random.key_data(key).tolist()), num_steps)
+        learner, scores = (
+            workspace(**settings, seed=int(jax.random.bits(key) >> 1), more=()),
+            np.zeros(num_steps),
+        )
+        # CATS learns far better from centred costs, so it is told the middle of the mean rewards' range.
+        sample = paid[::10]
+        best = sample[np.arange(len(sample)), scored[::10].argmax(1)].mean()
+        middle, unit = float(best + sample.mean()) / 2, float(sample.std())
+        for t, context in enumerate(features(stimuli, bins, tilings)):
             action, density = learner.predict(f"| {context}")
             column = round(action * 100)
-            learner.learn(f"ca {action}:{middle - paid[t, column]}:{density} | {context}")
+            learner.learn(f"ca {action}:{(middle - paid.item(t, column)) / unit}:{density} | {context}")
             scores[t] = scored[t, column]
         learner.finish()
         runs.append(rewards(scores))

@@ -71,9 +71,14 @@ def interval(per_seed: ArrayLike, digits: int = 3) -> str:
     return f"{stats.mean(per_seed):.{digits}f}"
 
 
+def prepare(tiny: bool) -> None:
+    """Set JAX up, in the script's process or in a worker's."""
+    jax.config.update("jax_compilation_cache_dir", ".cache/jax")
+    jax.config.update("jax_disable_most_optimizations", tiny)  # tiny runs are all compilation
+
+
 def launch(main: Callable[[F, Report], None], flags: type[F], script: str) -> None:
     """Parse the command line and run `main`. Pass `__file__` as `script`."""
-    jax.config.update("jax_compilation_cache_dir", ".cache/jax")
     parsed = tyro.cli(flags, description=main.__globals__["__doc__"])
-    jax.config.update("jax_disable_most_optimizations", parsed.tiny)  # tiny runs are all compilation
+    prepare(parsed.tiny)
     main(parsed, Report(Path(script).stem, parsed))

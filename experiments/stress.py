@@ -20,8 +20,8 @@ class Settings(Flags):
 
     tasks: tuple[str, ...] = bandits.NAMES
     """Names from `jaxrl_tree.tasks.bandits.NAMES`."""
-    steps: int = 20_000
-    """Decisions in a run."""
+    steps: int | None = None
+    """Decisions in a run. By default each task has its own number."""
 
 
 def from_log(bandit: Bandit, key: PRNGKeyArray, num_steps: int) -> Measures:

@@ -52,7 +52,7 @@ def test_the_logged_density_is_the_trees_and_two_asks_differ(sine):
 
 
 def test_a_loaded_agent_goes_on_exactly_with_its_tickets(tmp_path):
-    agent = Agent(tree.Config.create(1, [-1.5], [1.5], entropy=0.2), seed=3, log=True)
+    agent = Agent(tree.Config.create(1, [-1.5], [1.5], tolerance=0.2), seed=3, log=True)
     operate(agent, 400, 0)
     agent.save(tmp_path / "agent")
     twin = Agent.load(tmp_path / "agent")

@@ -36,7 +36,8 @@ def unfused():
 
 def young(rule, key, **settings):
     """Rounding differs between programs, and learning amplifies it, so runs are compared while young."""
-    return tree.train(make_config(rule, 1, [-1.5], [1.5], depth=3, **settings), key, SINE, STEPS)[1]
+    config = make_config(rule, 1, [-1.5], [1.5], depth=3, **settings)
+    return tree.train(config, key, SINE, 2 * STEPS if rule == "create" else STEPS)[1]  # until it has split
 
 
 def assert_same_run(a, b):

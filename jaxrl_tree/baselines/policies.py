@@ -12,10 +12,13 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core import checks
+from jaxrl_tree.core.calibration import Calibration
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.tasks.bandits import Bandit
 
 Scores = Float[Array, " steps"]
+
+_PILOT = 2000  # trials
 
 
 def _cases(bandit: Bandit, key: PRNGKeyArray, steps: Array) -> tuple[Any, PyTree]:
@@ -25,6 +28,16 @@ def _cases(bandit: Bandit, key: PRNGKeyArray, steps: Array) -> tuple[Any, PyTree
 def _uniform(bandit: Bandit, key: PRNGKeyArray, count: int) -> Float[Array, "count dy"]:
     low, high = jnp.array([bandit.low]), jnp.array([bandit.high])
     return low + (high - low) * jax.random.uniform(key, (count, len(bandit.low)))
+
+
+def reward_units(bandit: Bandit, key: PRNGKeyArray) -> Calibration:
+    """The mean and deviation of the rewards of uniform responses at the start. Baselines get them free."""
+    case_key, response_key, reward_key = jax.random.split(jax.random.fold_in(key, _PILOT), 3)
+    _, hidden = _cases(bandit, case_key, jnp.zeros(_PILOT, jnp.int32))
+    paid = jax.vmap(bandit.task.reward)(
+        jax.random.split(reward_key, _PILOT), hidden, _uniform(bandit, response_key, _PILOT)
+    )
+    return Calibration.of(jnp.asarray(paid)[:, None])
 
 
 def uniform(bandit: Bandit, key: PRNGKeyArray, num_steps: int) -> Scores:
@@ -64,28 +77,32 @@ class _Network(nn.Module):
 class NeuralPolicy(Struct):
     """A Gaussian MLP policy, trained by REINFORCE with a learned baseline and standardised advantages.
 
-    It expects stimuli and rewards of order 1.
+    It expects stimuli of order 1, and is told the `reward_units`.
 
     Attributes:
-        rate: Adam's learning rate, which falls along a cosine to a tenth over the run.
+        rate: Adam's first learning rate, which falls along a cosine over the run.
         entropy: the weight of the entropy bonus.
         batch: decisions per update.
         hidden: the layers of the policy, and of the baseline.
+        final: the share of the rate that is left at the end. 1 keeps it constant, as suits a changing task.
     """
 
     rate: float | Array = 3e-3
     entropy: float | Array = 0.2
     batch: int = static(default=16)
     hidden: tuple[int, ...] = static(default=(64, 64))
+    final: float | Array = 0.1
 
     def play(self, bandit: Bandit, key: PRNGKeyArray, num_steps: int) -> Scores:
         """Learn from scratch; return the score of every decision."""
         updates = -(-checks.integer("num_steps", num_steps) // self.batch)
         network, (start_key, run_key) = _Network(len(bandit.low), self.hidden), jax.random.split(key)
         optimiser = optax.chain(
-            optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(self.rate, updates, 0.1))
+            optax.clip_by_global_norm(1.0),
+            optax.adam(optax.cosine_decay_schedule(self.rate, updates, self.final)),
         )
         low, high = jnp.array([bandit.low]), jnp.array([bandit.high])
+        units = reward_units(bandit, key)
         apply: Callable[..., Any] = network.apply
 
         def loss(weights: PyTree, key: PRNGKeyArray, update: Array) -> tuple[Array, Array]:
@@ -94,10 +111,8 @@ class NeuralPolicy(Struct):
             mean, log_sd, baseline = apply(weights, stimuli)
             draws = lax.stop_gradient(mean + jnp.exp(log_sd) * jax.random.normal(noise_key, mean.shape))
             responses = low + (high - low) * (jnp.clip(draws, -1, 1) + 1) / 2
-            errors = (
-                jax.vmap(bandit.task.reward)(jax.random.split(reward_key, self.batch), hidden, responses)
-                - baseline
-            )
+            paid = jax.vmap(bandit.task.reward)(jax.random.split(reward_key, self.batch), hidden, responses)
+            errors = units.standardise(jnp.asarray(paid)[:, None])[:, 0] - baseline
             advantages = lax.stop_gradient((errors - errors.mean()) / (errors.std() + 1e-8))
             log_probs = -(((draws - mean) / jnp.exp(log_sd)) ** 2 / 2 + log_sd).sum(1)
             # Past a bound the reward is flat, and nothing else would bring the mean back.

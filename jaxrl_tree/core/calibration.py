@@ -11,6 +11,7 @@ from jaxrl_tree.core.pytree import Struct
 
 WINDOW = 32
 LARGEST = 1e30  # leaves room to add and subtract in float32
+_WATCH = 64  # windows that must bear a coordinate's units out before they are final
 _TRIM = 3  # this many spikes in a window do no harm
 
 
@@ -44,23 +45,45 @@ class Calibration(Struct):
 class Calibrator(Calibration):
     """Calibrates a stream: each coordinate takes its units from the first window in which it varies.
 
+    A bad start can make them far too coarse. So later windows vote, and if most vary far less, the latest
+    of those gives new units. Units that are too fine do no harm, and are kept.
+
     Attributes:
-        window: the latest values, while any coordinate waits.
+        window: the latest values, while any coordinate is watched.
         filled: how many of them are new.
+        support: the windows that have borne the units out, less those that were far finer.
     """
 
     window: Float[Array, "window n"]
     filled: Int[Array, ""]
+    support: Int[Array, " n"]
 
     @classmethod
     def blank(cls, size: int) -> Self:
         """Before any value."""
-        return cls(jnp.zeros(size), jnp.zeros(size), jnp.zeros((WINDOW, size)), jnp.zeros((), jnp.int32))
+        return cls(
+            jnp.zeros(size),
+            jnp.zeros(size),
+            jnp.zeros((WINDOW, size)),
+            jnp.zeros((), jnp.int32),
+            jnp.zeros(size, jnp.int32),
+        )
 
     @property
     def waiting(self) -> Bool[Array, ""]:
         """Whether any coordinate still needs its units."""
         return (self.spread == 0).any()
+
+    @property
+    def watching(self) -> Bool[Array, ""]:
+        """Whether any coordinate's units are not final."""
+        return (self.support < _WATCH).any()
+
+    def forget(self, condition: Bool[Array, ""]) -> Self:
+        """Wait for new units, if `condition`."""
+        return self.replace(
+            spread=jnp.where(condition, 0, self.spread), support=jnp.where(condition, 0, self.support)
+        )
 
     def collect(self, value: Float[Array, " n"]) -> Self:
         """With one more value in the window."""
@@ -68,13 +91,23 @@ class Calibrator(Calibration):
         window = lax.dynamic_update_index_in_dim(self.window, value, self.filled, 0)
         return self.replace(window=window, filled=self.filled + 1)
 
-    def measure(self) -> Self:
-        """Give the waiting coordinates the winsorised moments of a full window, and start another."""
+    def measure(self, finer: float, *, near_top: bool = False) -> Self:
+        """Count the vote of a full window, and start another.
+
+        Args:
+            finer: a window is far finer if its winsorised spread is below this share of the unit.
+            near_top: centre near the window's highest values, and not on its mean.
+        """
         centre, spread = _winsorised_moments(self.window)
+        centre = _ranked(self.window, WINDOW - 1 - _TRIM) if near_top else centre
+        votes = (spread > 0) & (self.support < _WATCH)
+        support = self.support + jnp.where(votes, jnp.where(spread < finer * self.spread, -1, 1), 0)
+        new = (self.spread == 0) | (support < 0)
         return self.replace(
-            centre=jnp.where(self.spread == 0, centre, self.centre),
-            spread=jnp.where(self.spread == 0, spread, self.spread),
+            centre=jnp.where(new, centre, self.centre),
+            spread=jnp.where(new, spread, self.spread),
             filled=jnp.zeros_like(self.filled),
+            support=jnp.where(new, votes, support).astype(jnp.int32),
         )
 
 

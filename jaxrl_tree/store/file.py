@@ -15,7 +15,7 @@ import safetensors.numpy
 PathLike = str | os.PathLike[str]
 
 FORMAT = "jaxrl_tree"
-VERSION = 2
+VERSION = 3
 
 
 def write(path: PathLike, arrays: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:

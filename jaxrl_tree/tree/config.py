@@ -46,17 +46,15 @@ class Config(Struct):
         *,
         depth: int = 7,
         fuse: bool = True,
-        learning_rate: Setting = 0.105,
-        entropy: Setting = 0.1,
+        learning_rate: Setting = 0.21,
         min_noise: Setting = 0.005,
-        temperature: Setting = 0.13,
+        tolerance: Setting = 0.04,
         exploration: Setting = 0.002,
-        probation: Setting = 16.0,
-        period: Setting = 40.0,
+        probation: Setting = 5.0,
+        period: Setting = 15.0,
         support: Setting = 2.0,
-        outlier: Setting = 4.0,
     ) -> "Config":
-        """The default rule. No setting depends on the units of stimuli, responses or rewards.
+        """The default rule, which maximises the mean reward. No setting depends on any units.
 
         Args:
             stimulus_dim: the size of a stimulus.
@@ -65,27 +63,24 @@ class Config(Struct):
             depth: the tree has room for 2**depth leaves, as a full tree of this depth has. It spends them
                 where they are needed, so one branch may run deeper.
             fuse: on a CPU, compile `run` as one kernel. Turn it off if a new XLA refuses to.
-            learning_rate: an expert's step, in units of its own noise.
-            entropy: how hard the noise is pushed up while rewards are unpredictable.
+            learning_rate: an expert's longest step, in units of its own noise. Steps shrink where there is
+                more noise than signal.
             min_noise: the least standard deviation of a response, as a share of half its range.
-            temperature: the gap in reward, as a share of the rewards' range, that makes an expert e times
-                less likely to respond. Higher keeps more solutions in use.
+            tolerance: the gap in mean reward that counts as a tie, as a share of that between a cell's best
+                and worst expert. Higher keeps more solutions in use.
             exploration: the share of responses that go to an expert drawn evenly.
-            probation: the number of rewards over which a new expert is given the benefit of the doubt.
+            probation: the number of rewards over which a new expert is tried whatever it earns.
             period: the fewest rewards before a leaf splits. It grows with the dimensions and the tree.
             support: a leaf needs support * dx * (dx - 2) distinct stimuli to split. 0 allows memorising.
-            outlier: residuals are clipped to this many times the rewards' range.
         """
         rule = DefaultRule(
             checks.setting("learning_rate", learning_rate, 0, 10),
-            checks.setting("entropy", entropy, 0, 100),
             checks.setting("min_noise", min_noise, 1e-6, 0.5),
-            checks.setting("temperature", temperature, 1e-6),
+            checks.setting("tolerance", tolerance),
             checks.setting("exploration", exploration, 1e-12, 1),
             checks.setting("probation", probation, positive=True),
             checks.setting("period", period, positive=True),
             checks.setting("support", support),
-            checks.setting("outlier", outlier, 2, 1e6),
         )
         return cls._checked(rule, stimulus_dim, low, high, depth, fuse)
 

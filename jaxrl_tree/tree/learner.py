@@ -67,7 +67,7 @@ class Info(Struct):
 
     Attributes:
         grew: a leaf was split.
-        pruned: a subtree was dropped.
+        pruned: a subtree was dropped, or two leaves were merged.
         full: there is no room to grow.
         stale: the tree is now less than half as likely to make this decision, so it counted for less.
         skipped: a value was not finite, and nothing was learned.
@@ -185,11 +185,11 @@ def learn(
     ready = valid & ~state.rewards.waiting & (trial.weight > _WEIGHTLESS)
     standard = trial.replace(reward=units.scores(state.rewards, trial.reward[None])[0])
     nodes, events = driver(config.rule).learn(state.nodes, key, visit, standard, ready)
-    rewards = calibrate(state.rewards, trial.reward[None], valid)
+    rewards = calibrate(state.rewards, trial.reward[None], valid, units.measure_rewards)
     state = state.replace(
         nodes=nodes,
-        stimuli=calibrate(state.stimuli, stimulus, valid),
-        rewards=rewards.replace(spread=jnp.where(events.recalibrate, 0, rewards.spread)),
+        stimuli=calibrate(state.stimuli, stimulus, valid, units.measure_stimuli),
+        rewards=rewards.forget(events.recalibrate),
         step=state.step + 1,
         skipped=state.skipped + ~valid,
     )

@@ -146,6 +146,14 @@ class GatedRule(Rule[Node, Shared]):
         """The leaf that replaces a pruned subtree, and whether to measure the rewards' units again."""
         return shared, node, jnp.asarray(False)
 
+    def merge_cost(self, shared: Shared, left: Node, right: Node, needy: Node) -> Scalar:
+        """In a full tree, two sibling leaves may make room for a `needy` one to split if this is below 1."""
+        return jnp.full((), jnp.inf, float)
+
+    def merge(self, shared: Shared, father: Node, left: Node, right: Node) -> Node:
+        """The leaf that replaces them. By default it is the father, as it was when it split."""
+        return father
+
 
 class SoftRule(Rule[Node, Shared]):
     """A node is one Gaussian. Siblings compete by their densities, and any node may respond (eq. 4-6)."""

@@ -3,11 +3,23 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_tree.core.calibration import LARGEST, Calibration
+from jaxrl_tree.core.calibration import LARGEST, Calibration, Calibrator
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.rule import STIMULUS_SD
 
 _KNEE = 3.0  # past this many standard deviations, a stimulus is compressed logarithmically
+_FINER_STIMULI = 1 / 30  # cells cannot be cut much narrower than such a stimulus varies
+_FINER_REWARDS = 1e-7  # rewards may vary far less as learning goes on, until float32 no longer shows it
+
+
+def measure_stimuli(calibrator: Calibrator) -> Calibrator:
+    """Take a full window of stimuli into account."""
+    return calibrator.measure(_FINER_STIMULI)
+
+
+def measure_rewards(calibrator: Calibrator) -> Calibrator:
+    """The same for rewards. They are centred near the best, so that a huge penalty costs those no digits."""
+    return calibrator.measure(_FINER_REWARDS, near_top=True)
 
 
 def scores(calibration: Calibration, values: Float[Array, " n"]) -> Float[Array, " n"]:

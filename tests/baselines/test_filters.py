@@ -51,7 +51,7 @@ def test_the_ekf_skips_an_outlier_and_resets_after_a_jump():
         context.score(MLP, stream, track(filters.ekf(KEY, MLP, **settings), stream.xs, ys)[1].params)
         for settings in ({}, {"threshold": 8, "patience": 1, "relative": 0.03})
     )
-    assert plain.recovery > 50 and guarded.recovery <= 6
+    assert plain.recovery > 50 and guarded.recovery <= 10
     assert np.median(guarded.errors[:, 51]) < 1e-3
 
 

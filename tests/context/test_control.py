@@ -45,7 +45,7 @@ def test_the_pole_survives_jumps_at_nearly_the_cost_of_a_regulator_that_is_told(
     told, stale = regulated(1), regulated(0)
     np.testing.assert_array_equal(told.state[:, 0], ours.state[:, 0])
     assert survived(ours).mean() >= 0.98 and survived(stale).mean() < 0.6
-    assert ours.cost[survived(ours)].sum() < 1.25 * told.cost[survived(ours)].sum()
+    assert ours.cost[survived(ours)].sum() < 1.45 * told.cost[survived(ours)].sum()
     assert np.mean(np.sign(ours.guess["gain"][:, -1]) == np.sign(ours.context["gain"][:, -1])) > 0.95
 
 

@@ -7,6 +7,7 @@ from jaxrl_tree.baselines import policies
 from jaxrl_tree.tasks import bandits
 from tests import seeds
 
+PAYOFFS = bandits.payoffs.TUNED | bandits.payoffs.UNSEEN
 KEY = seeds.key(0)
 
 
@@ -21,6 +22,24 @@ def test_every_task_has_the_shapes_that_it_declares(name):
         )
 
     assert [x.shape for x in jax.eval_shape(step, KEY)] == [(), ()]
+
+
+@pytest.mark.parametrize("name", [name for name, payoff in PAYOFFS.items() if not payoff.scored])
+def test_a_payoffs_score_is_its_mean_reward(name):
+    """Up to one factor and offset, on five settings."""
+    bandit, keys = bandits.make(name, KEY), jax.random.split(KEY, 1_000_000)
+    responses = np.outer([-1.2, -0.6, 0, 0.6, 1.2], np.ones(len(bandit.low)))
+    paid = np.array(
+        jax.jit(jax.vmap(jax.vmap(bandit.task.reward, (0, None, None)), (None, None, 0)))(
+            keys, 0.4, responses
+        )
+    )
+    scores, differences = np.array([bandit.score(0.4, y) for y in responses]), (paid - paid[:1]).astype(float)
+    fit = np.polyfit(scores, differences.mean(1), 1)
+    assert (
+        fit[0] > 0
+        and np.abs(np.polyval(fit, scores) - differences.mean(1)).max() < 0.005 * differences.std(1).max()
+    )
 
 
 def test_baselines_score_what_they_should():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_tree.store.document import ROOT, Part
+from jaxrl_tree.store.migrations.editing import become, fields, record
 
 _STEP = re.compile(r"""\.\w+|\[(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\]])*\]""")
 _UNKNOWN = "class that version 1 did not record"
@@ -113,53 +114,31 @@ def _recognise(part: Part, kind: str | None) -> None:
     if steps and all(step.startswith("[") and not step.startswith("[<") for step in steps):
         part.kind = "dict"
         return
-    fields = {step[1:] for step in steps}
+    found = {step[1:] for step in steps}
     for signature, reshape in _CHANGED.items():
-        if _fits(fields, signature):
+        if _fits(found, signature):
             return reshape(part)
-    matches = [name for name, signature in _SAME.items() if _fits(fields, signature) and kind in (None, name)]
+    matches = [name for name, signature in _SAME.items() if _fits(found, signature) and kind in (None, name)]
     if len(matches) == 1:
         part.kind = matches[0]
         for field in _SAME[part.kind].partition("|")[2].split():
             part.children.setdefault(f".{field}", Part("None"))
 
 
-def _fits(fields: set[str], signature: str) -> bool:
+def _fits(found: set[str], signature: str) -> bool:
     needed, _, optional = signature.partition("|")
-    return bool(fields) and set(needed.split()) <= fields <= {*needed.split(), *optional.split()}
-
-
-def _record(kind: str, **fields: Part | np.ndarray | None) -> Part:
-    def wrap(value: Part | np.ndarray | None) -> Part:
-        return (
-            value
-            if isinstance(value, Part)
-            else Part("None")
-            if value is None
-            else Part("array", array=value)
-        )
-
-    return Part(kind, {f".{name}": wrap(value) for name, value in fields.items()})
-
-
-def _fields(part: Part) -> dict[str, Any]:
-    """The children by name, with arrays for leaves."""
-    return {step[1:]: child if child.array is None else child.array for step, child in part.children.items()}
-
-
-def _become(part: Part, kind: str, **fields: Any) -> None:
-    part.kind, part.children = kind, _record(kind, **fields).children
+    return bool(found) and set(needed.split()) <= found <= {*needed.split(), *optional.split()}
 
 
 def _tree(part: Part) -> None:
     """The nodes' fields, which each had their own array, are now the fields of two tables."""
-    state = _fields(part)
-    nodes = _fields(state["nodes"])
-    branches = _fields(nodes["branches"])
+    state = fields(part)
+    nodes = fields(state["nodes"])
+    branches = fields(nodes["branches"])
     free, spare = branches.pop("free"), branches.pop("spare")
 
-    def table(record: Part) -> Part:
-        return Part("core.Table", {".fields": record}, {"leading": free.ndim})
+    def table(rows: Part) -> Part:
+        return Part("core.Table", {".fields": rows}, {"leading": free.ndim})
 
     if "accounts" in nodes:
         row, shared = _paper_nodes(nodes, free.ndim)
@@ -167,87 +146,87 @@ def _tree(part: Part) -> None:
         row, shared = _default_nodes(nodes)
     else:  # a user's rule
         return
-    links = _record("tree.Branches", links=table(_record("tree.Link", **branches)), free=free, spare=spare)
-    _become(
+    links = record("tree.Branches", links=table(record("tree.Link", **branches)), free=free, spare=spare)
+    become(
         part,
         "tree.State",
-        **state | {"nodes": _record("tree.Nodes", branches=links, rows=table(row), shared=shared)},
+        **state | {"nodes": record("tree.Nodes", branches=links, rows=table(row), shared=shared)},
     )
 
 
 def _paper_nodes(nodes: dict[str, Any], leading: int) -> tuple[Part, Part]:
-    joint = _record(
-        "core.Gaussian", **{name: x.squeeze(leading) for name, x in _fields(nodes["joint"]).items()}
+    joint = record(
+        "core.Gaussian", **{name: x.squeeze(leading) for name, x in fields(nodes["joint"]).items()}
     )
-    node = _record("tree.PaperNode", joint=joint, **_fields(nodes["accounts"]))
-    shared = _record("tree.RewardRange", **{name: nodes[name] for name in ("overall", "worst", "best")})
-    return _record("tree.Row", node=node, gate=None, shortfall=None), shared
+    node = record("tree.PaperNode", joint=joint, **fields(nodes["accounts"]))
+    shared = record("tree.RewardRange", **{name: nodes[name] for name in ("overall", "worst", "best")})
+    return record("tree.Row", node=node, gate=None, shortfall=None), shared
 
 
 def _default_nodes(nodes: dict[str, Any]) -> tuple[Part, Part]:
     """Each expert had a joint Gaussian. The stimulus marginal, the same in all, is now kept once."""
-    joint, record, dx = _fields(nodes["joint"]), _fields(nodes["records"]), nodes["gates"].shape[-1] - 1
+    joint, team, dx = fields(nodes["joint"]), fields(nodes["records"]), nodes["gates"].shape[-1] - 1
     mean, factor = joint["mean"], joint["factor"]
-    record["value_slope"], record["evolution_path"] = record.pop("slope"), record.pop("path")
-    node = _record(
+    team["value_slope"], team["evolution_path"] = team.pop("slope"), team.pop("path")
+    node = record(
         "tree.Leaf",
-        stimulus=_record("core.Gaussian", mean=mean[..., 0, :dx], factor=factor[..., 0, :dx, :dx]),
-        experts=_record(
+        stimulus=record("core.Gaussian", mean=mean[..., 0, :dx], factor=factor[..., 0, :dx, :dx]),
+        experts=record(
             "tree.Experts",
             mean=mean[..., dx:],
             slope=factor[..., dx:, :dx],
             noise=factor[..., dx:, dx:],
-            **record,
+            **team,
         ),
-        window=_record("tree.Window", **_fields(nodes["windows"])),
-        evidence=_record("tree.Evidence", **_fields(nodes["evidence"])),
-        cell=_record("tree.Cell", **_fields(nodes["cells"])),
+        window=record("tree.Window", **fields(nodes["windows"])),
+        evidence=record("tree.Evidence", **fields(nodes["evidence"])),
+        cell=record("tree.Cell", **fields(nodes["cells"])),
     )
-    scale = _record("tree.RewardScale", **_fields(nodes["scale"]))
-    shared = _record("tree.Overview", scale=scale, outliers=nodes["outliers"], distinct=nodes["distinct"])
-    return _record("tree.Row", node=node, gate=nodes["gates"], shortfall=nodes["shortfall"]), shared
+    scale = record("tree.RewardScale", **fields(nodes["scale"]))
+    shared = record("tree.Overview", scale=scale, outliers=nodes["outliers"], distinct=nodes["distinct"])
+    return record("tree.Row", node=node, gate=nodes["gates"], shortfall=nodes["shortfall"]), shared
 
 
 def _trainee(part: Part) -> None:
     """The optimiser's state is now second in a chain, and is kept as arrays by path."""
     moments = part.children.get(".moments", Part("None")).walk("[1]")
     flat = {f"[{path!r}]": leaf for path, leaf in moments if leaf.array is not None}
-    _become(part, "dhp.Trainee", **_fields(part) | {"moments": Part("dict", flat)})
+    become(part, "dhp.Trainee", **fields(part) | {"moments": Part("dict", flat)})
 
 
 def _dhp(part: Part) -> None:
     """The units are now a calibration, and say whether the starts need exploring: until now, never."""
-    state = _fields(part)
-    units, batch = _fields(state["units"]), state["ages"].ndim
-    centre, spread = (_fields(units["scale"])[name] for name in ("centre", "unit"))
+    state = fields(part)
+    units, batch = fields(state["units"]), state["ages"].ndim
+    centre, spread = (fields(units["scale"])[name] for name in ("centre", "unit"))
     episodes = part.children[".episodes"].arrays().values()
     size = sum(math.prod(x.shape[batch:]) for x in episodes if jnp.issubdtype(x.dtype, jnp.floating))
     ends = [inputs := units["needed"].shape[-1], inputs + size, centre.shape[-1] - 1]
     actions = centre[..., ends[1] : ends[2]]
-    units["scale"] = _record("core.Calibration", centre=centre, spread=spread)
-    state["units"] = _record(
-        "dhp.Units", **units, probe=_record("core.Calibration", centre=actions, spread=0 * actions)
+    units["scale"] = record("core.Calibration", centre=centre, spread=spread)
+    state["units"] = record(
+        "dhp.Units", **units, probe=record("core.Calibration", centre=actions, spread=0 * actions)
     )
     state["units"].static = {"ends": ends}
-    _become(part, "dhp.State", **state)
+    become(part, "dhp.State", **state)
 
 
 def _hypothesis(part: Part) -> None:
-    fields = _fields(part)
-    fields["posterior"], fields["process_noise"] = fields.pop("estimate"), fields.pop("slip")
-    _become(part, "context.Hypothesis", **fields)
+    found = fields(part)
+    found["posterior"], found["process_noise"] = found.pop("estimate"), found.pop("slip")
+    become(part, "context.Hypothesis", **found)
 
 
 def _tracking(part: Part) -> None:
-    fields = _fields(part)
-    bank = _record("filtering.Bank", **{name: fields[name] for name in ("slots", "time", "alarm")})
-    settled = dict(zip(("born", "mean", "blur", "novel"), fields["settled"].children.values(), strict=True))
-    _become(
+    found = fields(part)
+    bank = record("filtering.Bank", **{name: found[name] for name in ("slots", "time", "alarm")})
+    settled = dict(zip(("born", "mean", "blur", "novel"), found["settled"].children.values(), strict=True))
+    become(
         part,
         "context.Tracking",
         bank=bank,
-        settled=_record("context.Settled", **settled),
-        memory=fields.get("memory"),
+        settled=record("context.Settled", **settled),
+        memory=found.get("memory"),
     )
 
 

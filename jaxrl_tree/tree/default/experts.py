@@ -1,23 +1,59 @@
 """The Gaussians that compete within one cell: who responds, and how the responder learns.
 
-For the cell's whitened stimulus u an expert responds y = b + B u + Ly z,
-and expects the reward v + c'u. It climbs the reward by natural gradient steps on b, B and Ly.
+For the cell's whitened stimulus u an expert responds y = b + B u + L z, with z standard normal, and expects
+the reward v + c'u. It climbs the mean reward by natural gradient steps on b, B and L. Its gain k follows the
+ratio of signal to noise in those gradients, so that steps shrink as 1 / sqrt(n) where there is only noise.
 """
 
 import jax
 import jax.numpy as jnp
-from jax.scipy import special
 from jaxtyping import Array, Float
 
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import Struct, select
-from jaxrl_tree.tree.default.settings import RewardScale, Settings
+from jaxrl_tree.core.pytree import Struct, put, take
 from jaxrl_tree.tree.rule import Policy, Scalar
 
 COUNT = 4
-SAME = 0.16  # experts whose responses are this close have found one solution
+_TILES, _CORNER = (-0.75, -0.25, 0.25, 0.75), 0.55  # where new experts start, with one response and with more
+FIRST_NOISE = 0.1  # and how widely they look: wider finds a peak sooner, narrower a thin one
+FIRST_NOISES = 0.15  # the same with several responses
 _MAX_NOISE = 0.5
+HARDSHIP = 20.0  # how much longer a new expert takes to find a peak with several responses than with one
+
+CAUTION = 2.8  # standard errors taken off a value to find the leader: more trusts a lucky newcomer less
+OPTIMISM = 3.7  # how far an expert may yet rise, in deviations past the leader's: more finds hidden peaks
+UNREST = 0.6  # the gap that is a tie while the leader still moves, in the leaders' deviations
+TIE_CAP = 20.0  # a tie is never wider than this many of those, however bad the worst response is
+SAME = 0.27  # experts whose responses are this close have found one solution, and only the better is favoured
+REDUNDANCY = 8.0  # how much less often such a copy is tried
+_POWER = 4  # of the tails of the shares: lower explores more
+
+FORGETTING = 0.062  # 1 / an expert's window at full gain: more follows a change sooner, with more noise
+RISE = 0.35  # of the log gain, with the agreement of successive gradients
+FALL = 0.8  # and its fall with their noise. The ratio sets the signal at which the gain holds
+LAG = 5.5  # how much longer the steps and how much wider the noise of an expert that is behind
+NOISE_RATE = 0.29  # of L beside that of b: more narrows sooner, and may narrow short of the peak
+SLOPE_RATE = 1.0  # of B, likewise
+SLOPE_DECAY = 0.01  # keeps slopes on irrelevant stimuli from wandering, and biases the others
+MOMENTUM = 0.025  # the share of each step that is kept as a velocity: it follows a drift, and overshoots
+FRICTION = 0.0045  # the share of that velocity lost at each trial
+LEVERAGE = 1.0  # a stimulus counts for less past this multiple of its usual leverage
+_MOST_DECAYED = 8  # stimuli past which the decay of slopes grows no more
+_VALUE_SLOPE_RATE = 0.25  # the most by which one reward moves c
+_TINY = 1e-30
+
+
+class Settings(Struct):
+    """See `Config.create`."""
+
+    learning_rate: Scalar
+    min_noise: Scalar
+    tolerance: Scalar
+    exploration: Scalar
+    probation: Scalar
+    period: Scalar
+    support: Scalar
 
 
 class Experts(Struct):
@@ -26,24 +62,30 @@ class Experts(Struct):
     Attributes:
         mean: b.
         slope: B.
-        noise: Ly.
+        noise: L.
+        velocity: what is added to b at each trial.
         value: v, its expected reward at the centre of the cell.
         value_slope: c.
-        error: the root mean square of its residuals.
-        trials: how many rewards it has had.
-        retirements: how often it ended up as a copy of a better expert.
-        evolution_path: the recent mean of its gradient on b. A long one means that it lags a moving target.
+        variance: s^2, of its residuals.
+        trials: n, how many rewards it has had.
+        memory: m, how many of them stand behind v.
+        gain: k, in (0, 1].
+        evolution_path: p, the recent mean of its gradients on b, on the size of L, and on v.
+        copy: 1 while a better expert gives the same responses.
     """
 
     mean: Float[Array, "*experts dy"]
     slope: Float[Array, "*experts dy dx"]
     noise: Float[Array, "*experts dy dy"]
+    velocity: Float[Array, "*experts dy"]
     value: Float[Array, "*experts"]
     value_slope: Float[Array, "*experts dx"]
-    error: Float[Array, "*experts"]
+    variance: Float[Array, "*experts"]
     trials: Float[Array, "*experts"]
-    retirements: Float[Array, "*experts"]
-    evolution_path: Float[Array, "*experts dy"]
+    memory: Float[Array, "*experts"]
+    gain: Float[Array, "*experts"]
+    evolution_path: Float[Array, "*experts dy+2"]
+    copy: Float[Array, "*experts"]
 
 
 class Standing(Policy):
@@ -54,99 +96,167 @@ class Standing(Policy):
 
 
 def joint(stimulus: Gaussian, expert: Experts) -> Gaussian:
-    """One expert's Gaussian over (x, y). Its factor is [[Lx, 0], [B, Ly]]."""
+    """One expert's Gaussian over (x, y). Its factor is [[Lx, 0], [B, L]]."""
     factor = jnp.block([[stimulus.factor, jnp.zeros_like(expert.slope.T)], [expert.slope, expert.noise]])
     return Gaussian(jnp.concatenate([stimulus.mean, expert.mean]), factor)
 
 
-def fresh(dx: int, dy: int, value: Scalar, error: Scalar) -> Experts:
+def fresh(dx: int, dy: int, value: Scalar, variance: Scalar) -> Experts:
     """Experts that tile the responses: in a row for one response, else in a square over the last two."""
     if dy == 1:
-        means, noise = [[-0.75], [-0.25], [0.25], [0.75]], 0.12
+        means, noise = [[mean] for mean in _TILES], FIRST_NOISE
     else:
-        means, noise = [[0.0] * (dy - 2) + [a, b] for a in (-0.55, 0.55) for b in (-0.55, 0.55)], 0.2
-    flat, zero = jnp.zeros((dy, dx)), jnp.zeros(())
+        means = [[0.0] * (dy - 2) + [a, b] for a in (-_CORNER, _CORNER) for b in (-_CORNER, _CORNER)]
+        noise = FIRST_NOISES
+    flat, zero, still = jnp.zeros((dy, dx)), jnp.zeros(()), jnp.zeros(dy + 2)
 
     def start(mean: Array) -> Experts:
-        return Experts(mean, flat, noise * jnp.eye(dy), value, flat[0], error, zero, zero, jnp.zeros(dy))
+        return Experts(
+            mean,
+            flat,
+            noise * jnp.eye(dy),
+            still[:dy],
+            value,
+            flat[0],
+            variance,
+            zero,
+            zero,
+            zero + 1,
+            still,
+            zero,
+        )
 
     return jax.vmap(start)(jnp.array(means))
 
 
-def hardship(dy: int) -> int:
-    """How much longer a new expert takes to find a peak: far longer with several responses than one."""
-    return 1 if dy == 1 else 16
+def hardship(dy: int) -> float:
+    """How much longer than with one response a new expert takes to find a peak."""
+    return 1.0 if dy == 1 else HARDSHIP
 
 
-def rank(settings: Settings, scale: RewardScale, team: Experts, u: Float[Array, " dx"]) -> Standing:
-    """A softmax over optimistic values. Experts are tried before they are judged, and none is shut out."""
-    values = team.value + linalg.matvec(team.value_slope, u)
+def rank(settings: Settings, pooled: Scalar, team: Experts, u: Float[Array, " dx"]) -> Standing:
+    """Shares fall as a Student density of the gap to the leader. `pooled` is S^2, the leaders' variance.
+
+    With the squared standard error e^2 = max(s^2, S^2) / (m + 1), the leader * maximises v - CAUTION e, and
+
+        gap = max(0, v* - v - OPTIMISM k max(0, s - s*) / sqrt(size))
+        share ~ (1 + gap^2 / (e^2 + tie^2))^-4 + (1 + n / probation)^-4
+    """
+    values, deviation = team.value + linalg.matvec(team.value_slope, u), jnp.sqrt(team.variance)
+    error = jnp.maximum(team.variance, pooled) / (team.memory + 1)
+    best = jnp.argmax(values - CAUTION * jnp.sqrt(error)).astype(jnp.int32)
+    top, top_deviation, top_gain = take((values, deviation, team.gain), best)
+    # At a high gain, variance is signal: rewards that vary more than the leader's promise improvement.
+    bonus = (
+        OPTIMISM / _size(u) ** 0.5 * (1 - team.copy) * team.gain * jnp.maximum(deviation - top_deviation, 0)
+    )
+    gap = jnp.maximum(top - values - bonus, 0)
+    tie = jnp.minimum((settings.tolerance * (top - values.min())) ** 2, TIE_CAP**2 * pooled)
+    width = error + (1 - team.copy) * tie + (UNREST / _size(u) * top_gain) ** 2 * pooled + _TINY
     probation = settings.probation * hardship(team.mean.shape[-1])
-    bonus = 4 * scale.range / (1 + team.trials / probation) ** 2
-    # Rewards that vary more than the leader's promise improvement, except from a habitual copier.
-    distrust = 1 + 7 * team.retirements
-    excess = jnp.maximum(team.error - linalg.take(team.error, jnp.argmax(values), 0), 0)
-    upper_bound = values + bonus + jnp.minimum(2 * excess / distrust, 0.7 * (values.max() - values))
-    odds = jnp.exp((upper_bound - upper_bound.max()) * distrust / (settings.temperature * scale.range))
+    odds = (width / (width + gap**2)) ** _POWER + (probation / (probation + team.trials)) ** _POWER
+    odds /= 1 + REDUNDANCY * team.copy
     shares = (1 - settings.exploration) * odds / odds.sum() + settings.exploration / COUNT
-    responses = Gaussian(team.mean + linalg.matvec(team.slope, u[None]), team.noise)
-    return Standing(shares, responses, jnp.argmax(values - bonus).astype(jnp.int32), u, values)
+    return Standing(
+        shares, Gaussian(team.mean + linalg.matvec(team.slope, u[None]), team.noise), best, u, values
+    )
 
 
 def leverage(u: Float[Array, " dx"]) -> Scalar:
     """Below 1 for a stimulus far enough out to swing the slopes, such as one moving into new ground."""
-    return jnp.minimum(1, 1.3 * (len(u) + 1) / (1 + linalg.dot(u, u)))
+    return jnp.minimum(1, LEVERAGE * (len(u) + 1) / (1 + linalg.dot(u, u)))
 
 
-def improve(
-    settings: Settings,
-    scale: RewardScale,
-    expert: Experts,
-    u: Float[Array, " dx"],
-    z: Float[Array, " dy"],
-    residual: Scalar,
-    weight: Scalar,
-) -> Experts:
-    """One step of the expert that responded with noise `z`, and beat its expectation by `residual`."""
-    dx, dy = len(u), len(z)
-    size = (dx + 1) / 2  # more parameters take smaller steps
-    mean, slope, noise = expert.mean, expert.slope, expert.noise
-    spread = jnp.hypot(expert.error, 0.4 * scale.surprise)
-    advantage = weight * jnp.clip(residual / spread, -2.5, 2.5)
-    rate = settings.learning_rate * (1 + 0.7 / (1 + expert.trials / (300 * size * dy)))
-    path = expert.evolution_path + 0.03 * (advantage * z - weight * expert.evolution_path)
-    lag = 4.5 * linalg.dot(path, path) / dy  # an expert that is behind takes longer steps, and looks wider
+def appraise(
+    expert: Experts, pooled: Scalar, u: Array, residual: Scalar, weight: Scalar
+) -> tuple[Experts, Scalar]:
+    """Update v, c and s^2 with the residual d, and return the advantage a = d / sqrt(s^2 + S^2).
 
-    step, sd = advantage * leverage(u) * linalg.matvec(noise, z), linalg.diagonal(noise)
-    reach = 1 + 2 * sd  # far enough past a bound to give it every time, and near enough to come back
-    mean = jnp.clip(mean + rate * (1 + lag) / size**0.5 * step, -reach, reach)
-    # Slopes on irrelevant stimuli would otherwise wander.
-    decay = 0.015 * min(dx - 1, 8) * weight * sd[:, None] * slope
-    slope += 0.5 * rate / (size**0.75 * dy**0.5) * (linalg.outer(step, u) - decay)
-    widen = weight * (settings.entropy * scale.surprise / spread + lag)
-    gradient = advantage * linalg.outer(z, z) + (widen - advantage) * jnp.eye(dy)
-    noise = _stretch(noise, 0.35 * rate / (size * dy) ** 0.5 * gradient, settings.min_noise)
+    The window is 1 / (FORGETTING k). As s^2 includes d, a is bounded, but only as the window allows.
+    """
+    forgetting = FORGETTING * expert.gain
+    variance = expert.variance + weight * jnp.maximum(forgetting, 1 / (expert.trials + 2)) * (
+        residual**2 - expert.variance
+    )
+    memory = jnp.minimum(expert.memory + weight, 1 / forgetting)
+    rate = weight / memory
+    expert = expert.replace(
+        value=expert.value + rate * residual,
+        value_slope=expert.value_slope
+        + jnp.minimum(rate, _VALUE_SLOPE_RATE) / _size(u) * leverage(u) * residual * u,
+        variance=variance,
+        memory=memory,
+    )
+    return expert, weight * residual * jax.lax.rsqrt(variance + pooled + _TINY)
 
-    eta = weight * jnp.maximum(0.05, 1 / (expert.trials + 3))
+
+def adapt(expert: Experts, u: Array, z: Float[Array, " dy"], advantage: Scalar, weight: Scalar) -> Experts:
+    """Update the gain. With the gradient g = a [z, (|z|^2 - dy) / sqrt(2 dy), 1] and f = FORGETTING k:
+
+        log k += RISE g'p - FALL f a^2 / (size dy),      p += f (g - p)
+
+    Under pure noise g'p averages to zero, and k falls as 1 / n. It may not fall faster.
+    """
+    dy, forgetting = len(z), FORGETTING * expert.gain
+    gradient = advantage * jnp.concatenate(
+        [z, ((linalg.dot(z, z) - dy) / (2 * dy) ** 0.5)[None], jnp.ones(1)]
+    )
+    change = RISE * linalg.dot(gradient, expert.evolution_path) - FALL * forgetting * advantage**2 / (
+        _size(u) * dy
+    )
+    least = 1 / (1 + FALL * FORGETTING * expert.trials)
     return expert.replace(
-        mean=mean,
-        slope=slope,
-        noise=noise,
-        value=expert.value + eta * residual,
-        value_slope=expert.value_slope + eta / size * leverage(u) * residual * u,
-        error=jnp.hypot(jnp.sqrt(1 - eta) * expert.error, jnp.sqrt(eta) * residual),
+        gain=jnp.clip(expert.gain * jnp.exp(jnp.clip(change, -1, 1)), least, 1),
+        evolution_path=expert.evolution_path + forgetting * (gradient - weight * expert.evolution_path),
         trials=expert.trials + weight,
-        evolution_path=path,
     )
 
 
-def _stretch(factor: Array, step: Array, floor: Scalar) -> Array:
+def climb(
+    settings: Settings,
+    expert: Experts,
+    u: Array,
+    z: Float[Array, " dy"],
+    advantage: Scalar,
+    weight: Scalar,
+) -> Experts:
+    """A natural gradient step at the rate r = learning_rate sqrt(k), shorter where there are more parameters:
+
+    b += r a L z,      B += r a L z u',      L <- L exp(r a (z z' - I) / 2)
+    """
+    dx, dy, size = len(u), len(z), _size(u)
+    root = jnp.sqrt(expert.gain)
+    path = expert.evolution_path[:dy] * (jnp.abs(expert.mean) < 1)  # one that pushes at a bound is not behind
+    rate, lag, deviation = (
+        settings.learning_rate * root,
+        LAG * linalg.dot(path, path) / dy,
+        linalg.diagonal(expert.noise),
+    )
+    direction = advantage * leverage(u) * linalg.matvec(expert.noise, z)
+
+    step = rate * (1 + lag) / size**0.5 * direction
+    velocity = (1 - weight * FRICTION) * expert.velocity + MOMENTUM * expert.gain / size * step
+    reach = 1 + 2 * deviation  # far enough past a bound to give it every time, and near enough to come back
+    mean = jnp.clip(expert.mean + step + weight * velocity, -reach, reach)
+
+    decay = SLOPE_DECAY * min(dx - 1, _MOST_DECAYED) * weight * root * deviation[:, None] * expert.slope
+    slope = expert.slope + SLOPE_RATE * rate / (size**0.75 * dy**0.5) * (linalg.outer(direction, u) - decay)
+
+    widening = advantage * linalg.outer(z, z) + (weight * lag / (size * dy) ** 0.5 - advantage) * jnp.eye(dy)
+    noise = stretch(expert.noise, NOISE_RATE * rate / (size * dy) ** 0.5 * widening, settings.min_noise)
+    return expert.replace(
+        mean=mean, slope=slope, noise=noise, velocity=jnp.where(jnp.abs(mean) < reach, velocity, 0)
+    )
+
+
+def stretch(
+    factor: Float[Array, "dy dy"], step: Float[Array, "dy dy"], floor: Scalar
+) -> Float[Array, "dy dy"]:
     """L <- L (strict_tril(G) + diag exp(G_ii / 2)), with |G| <= 1: always a valid Cholesky factor."""
-    pivots, step = jnp.eye(len(factor), dtype=bool), jnp.tril(step)
+    step = jnp.tril(step)
     step /= jnp.maximum(1, jnp.sqrt((step**2).sum()))
-    growth = jnp.exp(linalg.diagonal(step) / 2)
-    factor = linalg.matmul(factor, jnp.where(pivots, growth[:, None], step))
-    factor = linalg.floor_pivots(factor, floor)
+    growth = jnp.where(jnp.eye(len(factor), dtype=bool), jnp.exp(linalg.diagonal(step) / 2)[:, None], step)
+    factor = linalg.floor_pivots(linalg.matmul(factor, growth), floor)
     return factor * jnp.minimum(1, _MAX_NOISE / jnp.sqrt(linalg.dot(factor, factor)))[:, None]
 
 
@@ -160,21 +270,22 @@ def reframe(team: Experts, frame: Gaussian) -> Experts:
     )
 
 
-def retire_copy(team: Experts, scale: RewardScale, z: Float[Array, " dy"]) -> Experts:
-    """Send an expert that copies a better one to search at the random place that `z` gives."""
-    dy, policy = len(z), jnp.concatenate([team.mean[..., None], team.slope], -1)
-    close = ((policy[:, None] - policy[None]) ** 2).sum((-2, -1)) < dy * SAME**2
-    copies = (close & (team.value[None] > team.value[:, None])).any(1)
+def scatter(team: Experts, pooled: Scalar) -> Experts:
+    """For stimuli that have moved to new ground: all but the best expert start again."""
+    (dy, dx), best = team.slope.shape[1:], jnp.argmax(team.value)
+    return put(fresh(dx, dy, team.value.max(), pooled), best, take(team, best))
 
-    def retire(chosen: Array, expert: Experts) -> Experts:
-        searcher = expert.replace(
-            mean=0.75 * special.erf(z / 2**0.5),
-            slope=jnp.zeros_like(expert.slope),
-            noise=0.25 * jnp.eye(dy),
-            value=jnp.minimum(expert.value, team.value.max() - 0.7 * scale.range),
-            error=scale.surprise,
-            retirements=expert.retirements + 1,
-        )
-        return select(chosen, searcher, expert)
 
-    return jax.vmap(retire)(copies & (jnp.arange(COUNT) == jnp.argmax(copies)), team)
+def mark_copies(team: Experts) -> Experts:
+    """Note which experts give nearly the responses of a surely better one."""
+    policy = jnp.concatenate([team.mean[..., None], team.slope], -1)
+    close = ((policy[:, None] - policy[None]) ** 2).sum((-2, -1)) < team.mean.shape[-1] * _size(
+        team.slope[0, 0]
+    ) * SAME**2
+    sure = team.value - CAUTION * jnp.sqrt(team.variance / (team.memory + 1))
+    return team.replace(copy=(close & (sure[None] > sure[:, None])).any(1).astype(float))
+
+
+def _size(u: Float[Array, " dx"]) -> float:
+    """The parameters of one response, beside those that it has with one stimulus."""
+    return (len(u) + 1) / 2

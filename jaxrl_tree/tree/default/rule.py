@@ -1,16 +1,16 @@
-"""One decision and one reward under the default rule."""
+"""One decision and one reward under the default rule, which maximises the mean reward."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl_tree.core import linalg, sketch
+from jaxrl_tree.core import calibration, linalg, sketch
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, put, select, take
-from jaxrl_tree.tree.default import cells, experts
+from jaxrl_tree.tree.default import cells, experts, tails
 from jaxrl_tree.tree.default.cells import Cell, Evidence, Window
-from jaxrl_tree.tree.default.experts import Experts, Standing
-from jaxrl_tree.tree.default.settings import RewardScale, Settings
+from jaxrl_tree.tree.default.experts import Experts, Settings, Standing
+from jaxrl_tree.tree.default.tails import Tails
 from jaxrl_tree.tree.rule import (
     STIMULUS_SD,
     Components,
@@ -24,10 +24,23 @@ from jaxrl_tree.tree.rule import (
     whiten,
 )
 
-# After a streak of outliers, a scale that has not settled is doubled. A settled one ignores them as a glitch,
-# unless they go on for so long that the rewards must have new units.
-_STREAK = 3
-_NEW_SCALE = 128
+FAR = 4.0  # a residual or a scale is far from another at this multiple of it
+POOLING = 0.2  # the rate of S^2 beside that of an expert's own variance
+_WINDOW = 300  # rewards behind the range
+_STREAK = 3  # far residuals in a row, past which they are taken for a fault and ignored
+_NEW_UNITS = 128  # and past which the rewards must have new units
+_LOUDEST = 2.0**24  # past this a reward counts by its logarithm, so that the squares of residuals stay finite
+
+SHORTFALL_RATE = 0.21  # of a leaf's running mean of its losses: more prunes sooner after a change
+SHORTFALL_NOISE = 1.9  # how many of the leaders' deviations join the range in the unit of those losses
+FAILURE = 1.0  # the summed shortfall that prunes, per root of the leaves: lower relearns sooner and oftener
+_WORST_SHORTFALL = 1.5
+
+CROWDING = 6.5  # leaves with which the period between splits doubles
+INHERITANCE = 3.4  # of the gain at a split: half of the data wants twice the gain
+_EXTRAPOLATION = 4.0  # the mean square of u past which the slopes of the values are shrunk
+_HANDFUL = 128  # fewer distinct stimuli than this are meant to be memorised
+_TINY = 1e-30
 
 
 class Leaf(Struct):
@@ -46,115 +59,215 @@ class Leaf(Struct):
         return cls(stimulus, team, Window.blank(dx), Evidence.blank(dx), cell)
 
 
-class Overview(Struct):
-    """What the whole tree knows.
+class RewardScale(Struct):
+    """What the whole tree knows of its residuals.
 
     Attributes:
-        scale: of the rewards.
-        outliers: how many rewards in a row were off that scale.
-        distinct: a sketch of all stimuli.
+        tails: which of them to believe.
+        variance: S^2, of the leaders' residuals.
+        range: R, a running mean of how much rewards differ. It serves only to notice changes and faults.
+        highest: the largest residual that has been usual since the tree last started again.
+        count: the rewards behind all these.
+        streak: far residuals in a row.
     """
 
+    tails: Tails
+    variance: Scalar
+    range: Scalar
+    highest: Scalar
+    count: Scalar
+    streak: Int[Array, ""]
+
+    @classmethod
+    def unit(cls, dy: int) -> "RewardScale":
+        """For rewards that were just standardised."""
+        one, blank = jnp.ones(()), Tails.blank(dy)
+        return cls(blank, one, one, blank.bound, calibration.WINDOW * one, jnp.zeros((), jnp.int32))
+
+
+class Overview(Struct):
+    """What the whole tree shares: the rewards' scale, a sketch of all stimuli, and the rewards so far."""
+
     scale: RewardScale
-    outliers: Int[Array, ""]
     distinct: sketch.Sketch
+    time: Int[Array, ""]
+
+
+class Prospect(Struct):
+    """For `regrow`: the reward to expect, and whether a new root keeps the rewards' units."""
+
+    value: Scalar
+    same_units: Flag
 
 
 class DefaultRule(Settings, GatedRule[Leaf, Overview]):
     """See `Config.create` for the settings."""
 
     def root(self, dx: int, dy: int) -> tuple[Overview, Leaf]:
-        zero, stimulus = jnp.zeros(()), Gaussian(jnp.zeros(dx), STIMULUS_SD * jnp.eye(dx))
-        leaf = Leaf.new(stimulus, experts.fresh(dx, dy, zero, zero + 1), Cell.blank(dx, zero))
-        return Overview(RewardScale.unit(), jnp.zeros((), jnp.int32), sketch.empty()), leaf
+        stimulus = Gaussian(jnp.zeros(dx), STIMULUS_SD * jnp.eye(dx))
+        leaf = Leaf.new(stimulus, experts.fresh(dx, dy, jnp.zeros(()), jnp.ones(())), Cell.blank(dx))
+        return Overview(RewardScale.unit(dy), sketch.empty(), jnp.zeros((), jnp.int32)), leaf
 
     def policy(self, shared: Overview, node: Leaf, x: Stimulus) -> Standing:
-        return experts.rank(self, shared.scale, node.experts, whiten(node.stimulus, x))
+        return experts.rank(self, shared.scale.variance, node.experts, whiten(node.stimulus, x))
 
     def components(self, shared: Overview, node: Leaf) -> Components:
         joint = jax.vmap(experts.joint, (None, 0))(node.stimulus, node.experts)
-        shares = experts.rank(self, shared.scale, node.experts, jnp.zeros_like(node.stimulus.mean)).shares
+        shares = self.policy(shared, node, node.stimulus.mean).shares
         return Components(joint, shares, node.cell.visits + node.window.count + 1)
 
     def learn(
         self, shared: Overview, node: Leaf, place: Place, policy: Standing, trial: Trial
     ) -> tuple[Overview, Leaf, Lesson]:
-        u, weight, (expert, expected) = (
-            policy.u,
-            trial.weight,
-            take((node.experts, policy.values), trial.expert),
-        )
-        off_scale = jnp.abs(trial.reward - expected) > self.outlier * shared.scale.range
-        outliers = off_scale * (shared.outliers + 1)
-        heeded = (outliers <= _STREAK) | ~shared.scale.settled
-        scale = select(outliers > _STREAK, shared.scale.doubled(), shared.scale)
-        residual = jnp.clip(trial.reward - expected, -self.outlier * scale.range, self.outlier * scale.range)
+        """Decide how much of the residual to believe, and step the expert that responded."""
+        old, u, z, weight = shared.scale, policy.u, trial.noise, trial.weight
+        expert, expected, response = take((node.experts, policy.values, policy.responses), trial.expert)
+        reward, top = _compress(trial.reward), take(policy.values, policy.best)
+        raw, leads = reward - expected, trial.expert == policy.best
+        usual = jnp.maximum(old.tails.bound, FAR * old.range)
+        streak = ((jnp.abs(raw) > usual) & (old.count >= _WINDOW)) * (old.streak + 1)
 
-        better = experts.improve(self, scale, expert, u, trial.noise, residual, weight)
-        # A residual that is small beside the range of rewards is no reason to grow.
-        misfit = jnp.clip(residual / jnp.hypot(expert.error, scale.range / 100), -2.5, 2.5)
+        # A trailing expert's gain is news only past the leader's value. For the leader this is just `raw`.
+        surprise = jnp.where(reward > top, reward - top, jnp.minimum(raw, 0))
+        seen = old.tails.observe(
+            surprise,
+            ~leads & (surprise < 0),
+            response.sample(z),
+            take(policy.responses.mean, policy.best),
+            weight,
+            old.count,
+        )
+        tested = seen.reconsider(shared.time % len(tails.LEVELS))
+        seen, bound, dropped = tested, tested.bound, tested.bound < seen.bound
+        highest = jnp.where(dropped, bound, jnp.maximum(old.highest, usual))
+        # All that was learned is void if it lacked a tail that counts, or drowned in one that does not.
+        lacked, drowned = bound > FAR * highest, dropped & (FAR * old.variance > bound**2)
+        pooled = jnp.minimum(old.variance, bound**2)
+        limit = FAR * jnp.sqrt(expert.variance + pooled)
+        residual = jnp.where(jnp.abs(raw) <= bound, raw, jnp.clip(raw, -limit, limit))
+
+        better, advantage = experts.appraise(expert, pooled, u, residual, weight)
+        better = experts.climb(self, better, u, z, advantage, weight)
+        better = experts.adapt(better, u, z, advantage, weight)
         fingerprint = sketch.of(trial.x)
         node = node.replace(
             experts=put(node.experts, trial.expert, better),
             window=node.window.add(u),
-            evidence=node.evidence.add(u, weight * experts.leverage(u) * misfit, weight, fingerprint),
+            evidence=node.evidence.add(u, trial.expert, experts.leverage(u) * advantage, weight, fingerprint),
         )
-        scale = scale.observe(residual, policy.values, weight)
-        seen = Overview(scale, outliers, jnp.minimum(shared.distinct, fingerprint))
-        shortfall = place.shortfall + weight / 4 * (
-            jnp.clip(-residual / scale.range, -1.5, 1.5) - place.shortfall
+
+        count = old.count + 1
+        pooled += (
+            leads
+            * weight
+            * jnp.maximum(POOLING * experts.FORGETTING * expert.gain, 1 / count)
+            * (residual**2 - pooled)
         )
-        lesson = Lesson(node.window.due, heeded, shortfall, outliers >= _NEW_SCALE, expected + residual)
-        return select(heeded, seen, shared.replace(outliers=outliers)), node, lesson
+        width = (jnp.abs(residual) + policy.values.max() - policy.values.min()) / 2
+        width = old.range + weight * (width - old.range) / jnp.minimum(count, _WINDOW)
+        misled, deviation = (lacked | drowned) & (streak <= _STREAK), jnp.where(lacked, bound / FAR, 1)
+        levels = select(misled, (deviation**2, deviation, bound), (pooled, width, highest))
+        scale = select(
+            streak <= _STREAK, RewardScale(seen, *levels, count, streak), old.replace(streak=streak)
+        )
+
+        loss = -raw / (scale.range + SHORTFALL_NOISE * jnp.sqrt(scale.variance) + _TINY)
+        shortfall = place.shortfall + weight * SHORTFALL_RATE * (
+            jnp.clip(loss, -_WORST_SHORTFALL, _WORST_SHORTFALL) - place.shortfall
+        )
+        same_units = misled | (seen.ignoring & (streak < _NEW_UNITS))  # new ones would lose that evidence
+        prospect = Prospect(
+            jnp.where(misled, lacked * top, expected + jnp.clip(raw, -FAR * width, FAR * width)), same_units
+        )
+        lesson = Lesson(
+            node.window.due, streak <= _STREAK, shortfall, misled | (streak >= _NEW_UNITS), prospect
+        )
+        return Overview(scale, jnp.minimum(shared.distinct, fingerprint), shared.time + 1), node, lesson
 
     def fails(self, shared: Overview, shortfall: Scalar, leaves: Scalar) -> Flag:
         """Each leaf has one vote, however often it is visited, so trouble condemns its own place alone."""
-        noise = 1.7 * shared.scale.surprise / shared.scale.range + 0.75
-        return shortfall > leaves / 8 + noise * jnp.sqrt(leaves)
+        return shortfall > FAILURE * jnp.sqrt(leaves)
 
     def regrow(
         self, shared: Overview, node: Leaf, place: Place, lesson: Lesson
     ) -> tuple[Overview, Leaf, Flag]:
-        """Start again, expecting the last reward. At the root, the rewards get new units as well."""
-        dy, dx = node.experts.slope.shape[1:]
-        value, error = (
-            jnp.where(place.root, 0, lesson.message),
-            jnp.where(place.root, 1, shared.scale.surprise),
+        """Start again with new experts. If the whole tree has failed, the rewards get new units as well."""
+        (dy, dx), new_units = node.experts.slope.shape[1:], place.root & ~lesson.message.same_units
+        scale = select(new_units, RewardScale.unit(dy), shared.scale)
+        team = experts.fresh(dx, dy, jnp.where(new_units, 0, lesson.message.value), scale.variance)
+        return (
+            shared.replace(scale=scale),
+            Leaf.new(node.stimulus, team, node.cell.heir(1, shared.time)),
+            new_units,
         )
-        node = Leaf.new(node.stimulus, experts.fresh(dx, dy, value, error), Cell.blank(dx, node.cell.visits))
-        blank = shared.replace(scale=RewardScale.unit(), outliers=jnp.zeros_like(shared.outliers))
-        return select(place.root, blank, shared), node, place.root
 
     def review(self, shared: Overview, node: Leaf, place: Place, trial: Trial) -> tuple[Leaf, Flag]:
-        """Refit the stimulus marginal, retire a copy among the experts, and split if that is earned."""
+        """Refit the stimulus marginal, mark copies among the experts, and split if that is earned."""
         dx, dy, team, evidence = len(trial.x), len(trial.noise), node.experts, node.evidence
-        cell, frame = cells.refit(node.cell, node.window, node.stimulus)
-        # Values must not be extrapolated far past the stimuli that they were learned on.
-        team = team.replace(value_slope=team.value_slope * 4 / jnp.maximum(node.window.reach, 4))
-        team = experts.retire_copy(experts.reframe(team, frame), shared.scale, trial.noise)
+        cell, frame = cells.refit(node.cell, node.window, node.stimulus, shared.time)
+        trust = _EXTRAPOLATION / jnp.maximum(node.window.reach, _EXTRAPOLATION)
+        team = experts.mark_copies(experts.reframe(team.replace(value_slope=trust * team.value_slope), frame))
+        team = select(node.window.moved, experts.scatter(team, shared.scale.variance), team)
 
-        period = self.period * dy * (dx + 1) / 2 * (1 + place.leaves / 8)
-        period *= jnp.where(place.root, experts.hardship(dy), 1)  # experts serve their probation first
-        # Cells cut from a table of a few hundred rows would memorise it. A handful of stimuli is meant to be.
-        few = sketch.count(shared.distinct) < 128
-        needed = jnp.where(few, 2, jnp.maximum(2, self.support * dx * (dx - 2)))
+        period = self.period * dy * (dx + 1) / 2 * (1 + place.leaves / CROWDING)
+        period *= jnp.where(place.root, experts.hardship(dy) ** 0.5, 1)  # experts serve their probation first
+        leader = take(team, jnp.argmax(team.value))
+        speed = jnp.sqrt((leader.velocity**2).sum() / (leader.noise**2).sum())
+        # Cells cut from a table of a few hundred rows would memorise it.
+        needed = jnp.where(
+            sketch.count(shared.distinct) < _HANDFUL, 2, jnp.maximum(2, self.support * dx * (dx - 2))
+        )
         ready = (evidence.age >= period) & (sketch.count(evidence.distinct) >= needed)
         node = Leaf(node.stimulus.compose(frame), team, Window.blank(dx), evidence, cell)
-        return node, ready & cells.misfits(cell, evidence, period, place.leaves)
+        return node, ready & cells.misfits(cell, evidence, period, speed)
 
     def split(self, shared: Overview, node: Leaf) -> tuple[Float[Array, " dx+1"], Leaf]:
         """Eq. 10 on the stimulus marginal. Both children inherit every expert, so no response changes."""
-        stimulus, dx = node.stimulus, len(node.stimulus.mean)
-        slope = take(node.experts.slope, jnp.argmax(node.experts.value))
-        metric = node.cell.metric + linalg.matmul(slope.T, slope)
-        cell = Cell.blank(dx, node.cell.visits / 2).replace(metric=metric)
-        axis, normal = cells.cut(cell, node.evidence, stimulus)
+        stimulus, team, dx = node.stimulus, node.experts, len(node.stimulus.mean)
+        slope = take(team.slope, jnp.argmax(team.value))
+        cell = node.cell.heir(0.5, shared.time).replace(
+            metric=node.cell.metric + linalg.matmul(slope.T, slope)
+        )
+        team = team.replace(gain=jnp.minimum(INHERITANCE * team.gain, 1))
+        axis, normal = cells.cut(cell.metric, node.evidence, stimulus)
 
         def child(half: Gaussian) -> Leaf:
             frame = cells.no_narrower(half, stimulus)
-            return Leaf.new(
-                stimulus.compose(frame), experts.reframe(node.experts, frame), cell.reframe(frame)
-            )
+            return Leaf.new(stimulus.compose(frame), experts.reframe(team, frame), cell.reframe(frame))
 
         gate = jnp.append(normal, -linalg.dot(normal, stimulus.mean))
         return gate, jax.lax.map(child, Gaussian(jnp.zeros(dx), jnp.eye(dx)).split(axis))
+
+    def merge_cost(self, shared: Overview, left: Leaf, right: Leaf, needy: Leaf) -> Scalar:
+        """The squared error of response that a merge would add, beside the noise of the leaf that needs room.
+
+        Each is weighted by its traffic. So a pair goes if it earns nothing by being two, or if its stimuli
+        have long been away.
+        """
+        kept, lost = _by_traffic(shared, left, right)
+        policies = [self.policy(shared, leaf, lost.stimulus.mean) for leaf in (kept, lost)]
+        after, before = (take(policy.responses.mean, policy.best) for policy in policies)
+        noise = take(needy.experts.noise, jnp.argmax(needy.experts.value))
+        harm = ((after - before) ** 2).sum() * lost.cell.traffic(shared.time)
+        return harm / ((noise**2).sum() * needy.cell.traffic(shared.time))
+
+    def merge(self, shared: Overview, father: Leaf, left: Leaf, right: Leaf) -> Leaf:
+        """The busier child's experts serve the whole of the father's cell."""
+        kept, stimulus = _by_traffic(shared, left, right)[0], father.stimulus
+        frame = Gaussian(
+            kept.stimulus.whiten(stimulus.mean),
+            linalg.solve_lower(kept.stimulus.factor[None], stimulus.factor.T).T,
+        )
+        cell = kept.cell.heir(2, kept.cell.reviewed).replace(metric=father.cell.metric)
+        return Leaf.new(stimulus, experts.reframe(kept.experts, frame), cell)
+
+
+def _compress(reward: Scalar) -> Scalar:
+    size = jnp.abs(reward) / _LOUDEST
+    return jnp.where(size > 1, jnp.sign(reward) * _LOUDEST * (1 + jnp.log(jnp.maximum(size, 1))), reward)
+
+
+def _by_traffic(shared: Overview, left: Leaf, right: Leaf) -> tuple[Leaf, Leaf]:
+    return select(
+        left.cell.traffic(shared.time) >= right.cell.traffic(shared.time), (left, right), (right, left)
+    )

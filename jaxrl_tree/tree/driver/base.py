@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from jaxrl_tree.core.xla import masked
 from jaxrl_tree.core.xla.table import Table
 from jaxrl_tree.tree.branches import Branches, Flag, Index
 from jaxrl_tree.tree.rule import Components, Lesson, Place, Policy, Response, Stimulus, Trial
+
+T = TypeVar("T")
 
 
 class Row(Struct):
@@ -44,6 +48,12 @@ class Nodes(Struct):
         """Where that row stands."""
         shortfall = jnp.zeros(()) if row.shortfall is None else row.shortfall
         return Place(index == 0, self.branches.leaves(0).astype(float), shortfall)
+
+    def read(self, function: Callable[..., T], first: Index, *others: Index) -> T:
+        """`function` of several rows."""
+        if not others:
+            return self.rows.read(first, function)
+        return self.rows.read(first, lambda row: self.read(functools.partial(function, row), *others))
 
     def split(self, leaf: Index, children: Any, where: Flag) -> "Nodes":
         """Put two stacked nodes under a leaf that has room."""
@@ -171,13 +181,15 @@ class Driver(abc.ABC):
         return Visit(index, nodes.rows.read(index, lambda row: self.rule.policy(nodes.shared, row.node, x)))
 
 
-def calibrate(units: Calibrator, value: Float[Array, " n"], where: Flag) -> Calibrator:
-    """Show a calibrator one value, if it still waits for any."""
-    wanted = where & units.waiting
+def calibrate(
+    units: Calibrator, value: Float[Array, " n"], where: Flag, measure: Callable[[Calibrator], Calibrator]
+) -> Calibrator:
+    """Show a calibrator one value if it still watches, and `measure` each window that fills."""
+    wanted = where & units.watching
 
     def collect(units: Calibrator) -> Calibrator:
         units = select(wanted, units.collect(value), units)
         full = units.filled == calibration.WINDOW
-        return masked.when(full, lambda units: select(full, units.measure(), units), units)
+        return masked.when(full, lambda units: select(full, measure(units), units), units)
 
     return masked.when(wanted, collect, units)

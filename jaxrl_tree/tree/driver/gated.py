@@ -14,6 +14,7 @@ from jaxrl_tree.tree.branches import Flag, Index, descend
 from jaxrl_tree.tree.driver.base import Candidates, Driver, Events, Nodes, Row, Visit
 from jaxrl_tree.tree.rule import Lesson, Policy, Response, Scalar, Stimulus, Trial, whiten
 
+_PAIRS = 4  # that a full tree looks at for each split that is wanted, so that the cost does not grow with it
 _THINNEST = 1e-3  # the least pivot of a Gaussian that stands for a whole subtree
 
 
@@ -91,8 +92,10 @@ class Gated(Driver):
             pruned, lambda carry: self._prune(carry[0], jnp.maximum(failed, 0), lesson, pruned), (nodes, no)
         )
         due = ~pruned & lesson.review
-        nodes, grew = masked.when(due, lambda carry: self._review(carry[0], leaf, trial, due), (nodes, no))
-        return nodes, Events(grew, pruned, recalibrate)
+        nodes, grew, merged = masked.when(
+            due, lambda carry: self._review(carry[0], key, leaf, trial, due), (nodes, no, no)
+        )
+        return nodes, Events(grew, pruned | merged, recalibrate)
 
     def _add_shortfall(self, nodes: Nodes, index: Index, change: Scalar, where: Flag) -> tuple[Nodes, Index]:
         """Add to a node and its ancestors; also return the highest of them that then fails, or -1."""
@@ -124,14 +127,57 @@ class Gated(Driver):
         rows, (shared, recalibrate) = nodes.rows.update(index, regrow, where)
         return self._clear_shortfall(nodes.replace(rows=rows, shared=shared), index, where), recalibrate
 
-    def _review(self, nodes: Nodes, leaf: Index, trial: Trial, where: Flag) -> tuple[Nodes, Flag]:
+    def _review(
+        self, nodes: Nodes, key: PRNGKeyArray, leaf: Index, trial: Trial, where: Flag
+    ) -> tuple[Nodes, Flag, Flag]:
         def review(row: Row) -> tuple[Row, Flag]:
             node, wanted = self.rule.review(nodes.shared, row.node, nodes.place(leaf, row), trial)
             return row.replace(node=node), wanted
 
         rows, wanted = nodes.rows.update(leaf, review, where)
+        crowded = where & wanted & (nodes.branches.spare == 0) & (rows.rows > 1)
+        nodes, merged = masked.when(
+            crowded,
+            lambda carry: self._make_room(carry[0], key, leaf, crowded),
+            (nodes.replace(rows=rows), jnp.asarray(False)),
+        )
         grow = where & wanted & nodes.branches.has_room(leaf)
-        return masked.when(grow, lambda nodes: self._split(nodes, leaf, grow), nodes.replace(rows=rows)), grow
+        return masked.when(grow, lambda nodes: self._split(nodes, leaf, grow), nodes), grow, merged
+
+    def _make_room(self, nodes: Nodes, key: PRNGKeyArray, leaf: Index, where: Flag) -> tuple[Nodes, Flag]:
+        """Merge the cheapest of a few random pairs, if it is cheap enough. A full tree uses every pair."""
+        branches, shared = nodes.branches, nodes.shared
+
+        def cost(left: Index) -> Scalar:
+            free = (
+                (branches.child(left) == 0)
+                & (branches.child(left + 1) == 0)
+                & (leaf != left)
+                & (leaf != left + 1)
+            )
+            found = nodes.read(
+                lambda *rows: self.rule.merge_cost(shared, *(row.node for row in rows)), left, left + 1, leaf
+            )
+            return jnp.where(free & (found < 1), found, jnp.inf)
+
+        lefts = (
+            2 * (jax.random.bits(key, (_PAIRS,), jnp.uint32) % max(nodes.rows.rows // 2, 1)).astype(jnp.int32)
+            + 1
+        )
+        costs = jax.lax.map(cost, lefts)
+        left, where = take(lefts, jnp.argmin(costs)), where & (costs.min() < 1)
+        father = jnp.maximum(branches.parent(left), 0)
+
+        def merge(row: Row) -> Row:
+            return row.replace(
+                node=nodes.read(
+                    lambda a, b: self.rule.merge(shared, row.node, a.node, b.node), left, left + 1
+                )
+            )
+
+        return nodes.replace(
+            rows=nodes.rows.change(father, merge, where), branches=branches.prune(father, where)
+        ), where
 
     def _split(self, nodes: Nodes, leaf: Index, where: Flag) -> Nodes:
         def divide(row: Row) -> tuple[Row, Any]:

@@ -1,7 +1,6 @@
 """A soft tree, as in the paper: a descent is random, and may halt at any node. Equation numbers are its."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,6 @@ from jaxrl_tree.core.xla import masked
 from jaxrl_tree.tree.branches import Flag, Index, descend, sibling
 from jaxrl_tree.tree.driver.base import Candidates, Driver, Events, Nodes, Row, Visit
 from jaxrl_tree.tree.rule import Lesson, Response, Scalar, Stimulus, Trial
-
-T = TypeVar("T")
 
 
 class Soft(Driver):
@@ -30,7 +27,7 @@ class Soft(Driver):
                 jnp.full(2, 0.5) if key is None else jax.random.uniform(jax.random.fold_in(key, father), (2,))
             )
             child = self._pick(nodes, left, x, dice[0])
-            halts = _of_pair(nodes, father, child, lambda a, b: self.rule.halts(nodes.shared, a.node, b.node))
+            halts = nodes.read(lambda a, b: self.rule.halts(nodes.shared, a.node, b.node), father, child)
             return jnp.where(dice[1] >= halts, child, father), None
 
         branches = self.branches(nodes)
@@ -103,7 +100,7 @@ class Soft(Driver):
             return *verdict, self.rule.split(nodes.shared, row.node)
 
         father = jnp.maximum(nodes.branches.parent(index), 0)
-        prune, split, children = _of_pair(nodes, index, father, review)
+        prune, split, children = nodes.read(review, index, father)
         prune &= where & (index > 0)
         nodes = nodes.replace(branches=nodes.branches.prune(father, prune))
         grow = where & ~prune & split & nodes.branches.has_room(index)
@@ -125,10 +122,6 @@ class Soft(Driver):
 
 def _only(experts: Gaussian) -> Gaussian:
     return jax.tree.map(lambda x: x.squeeze(0), experts)
-
-
-def _of_pair(nodes: Nodes, first: Index, second: Index, function: Callable[[Row, Row], T]) -> T:
-    return nodes.rows.read(first, lambda a: nodes.rows.read(second, lambda b: function(a, b)))
 
 
 def _log_shares(log_coefficient: Float[Array, " nodes"]) -> Float[Array, " nodes"]:

@@ -1,4 +1,4 @@
-"""Contextual bandits with known answers. Responses are in [-1.5, 1.5], and the best score is 1."""
+"""Bandits whose score is a Gaussian bump about the best response, under many kinds of stress."""
 
 import dataclasses
 import functools
@@ -7,53 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_tree.tree import ClosedLoop, Task
-
-BOUND = 1.5
-Policy = Callable[[PRNGKeyArray, Float[Array, " dx"]], Float[Array, " dy"]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Bandit:
-    """A task, with what is needed to set up a learner for it and to examine that learner.
-
-    Attributes:
-        task: for `tree.run`; it has a `score`.
-        stimulus_dim, low, high: for `tree.Config.create`.
-        exam: `i -> (stimulus, hidden)` for i below `exam_size`: cases from the whole range, held out.
-        solution: `(hidden, response) -> which of several equal solutions` the response is nearest.
-    """
-
-    task: Task
-    stimulus_dim: int
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    exam: Callable[[Int[Array, ""]], tuple[Array, Any]]
-    exam_size: int = 1000
-    solution: Callable[[Any, Array], Int[Array, ""]] = lambda hidden, response: jnp.int32(0)
-
-    def score(self, hidden: Any, response: Array) -> Array:
-        """The task's score, which a bandit always has."""
-        assert self.task.score is not None
-        return jnp.asarray(self.task.score(hidden, response))
-
-    def examine(self, respond: Callable[[Array], Array]) -> Float[Array, ""]:
-        """The mean score of `respond(stimulus)` on the exam."""
-        stimuli, hidden = jax.vmap(self.exam)(jnp.arange(self.exam_size))
-        return jnp.mean(jax.vmap(self.score)(hidden, jax.vmap(respond)(stimuli)))
-
-    def solutions_kept(self, key: PRNGKeyArray, policy: Policy) -> Float[Array, ""]:
-        """How many solutions get at least 5 of 50 draws with a score above 0.5: the mean over 100 stimuli."""
-
-        def hit(key: PRNGKeyArray, case: Array) -> Array:
-            stimulus, hidden = self.exam(case)
-            response = policy(key, stimulus)
-            return (self.score(hidden, response) > 0.5) & (self.solution(hidden, response) == jnp.arange(3))
-
-        hits = jax.vmap(jax.vmap(hit, (0, None)))(jax.random.split(key, (100, 50)), jnp.arange(100))
-        return (hits.sum(1) >= 5).sum(1).mean()
+from jaxrl_tree.tasks.bandits.bandit import BOUND, Bandit
+from jaxrl_tree.tree import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,10 +178,8 @@ def _catalogue(key: PRNGKeyArray, horizon: int) -> dict[str, Callable[[], _Bumps
     }
 
 
-def make(name: str, key: PRNGKeyArray, horizon: int = 20_000) -> Bandit:
+def make(name: str, key: PRNGKeyArray, horizon: int) -> Bandit:
     """One of `NAMES`. `key` draws its constants, and its changes are timed by `horizon`."""
-    if name not in NAMES:
-        raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
     constants_key, exam_key = jax.random.split(key)
     if name == "jackpot":
         return _jackpot(exam_key, horizon)
@@ -248,19 +203,3 @@ def _jackpot(key: PRNGKeyArray, horizon: int) -> Bandit:
 
 
 NAMES = (*_catalogue(None, 1), "jackpot")  # type: ignore[arg-type]
-
-
-def oscillator(period: int = 20) -> tuple[ClosedLoop, Any]:
-    """Generate a sine wave from one's own last two responses; also returns the first world.
-
-    The reward is high for a step along the wave that those two are on, nudged toward an amplitude of 1.
-    """
-    turn = 2 * jnp.pi / period
-
-    def advance(key: PRNGKeyArray, past: Array, response: Array) -> tuple[Array, Array]:
-        sine, cosine = past[1], (past[1] * jnp.cos(turn) - past[0]) / jnp.sin(turn)
-        target = jnp.sin(jnp.arctan2(sine, cosine) + turn)
-        target = 0.8 * (sine * jnp.cos(turn) + cosine * jnp.sin(turn)) + 0.2 * target
-        return jnp.array([past[1], response[0]]), -((response[0] - jnp.clip(target, -1.2, 1.2)) ** 2)
-
-    return ClosedLoop(lambda key, past: past, advance), jnp.zeros(2)
