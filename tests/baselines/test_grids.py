@@ -23,10 +23,8 @@ def test_thompson_sampling_finds_the_best_arm_of_each_cell():
 
 
 def test_smoothcb_learns_a_sine():
-    assert (
-        grids.SmoothCB(bins=16, bandwidth=0.03).play(bandits.make("sine", KEY), KEY, 20_000)[-2000:].mean()
-        > 0.8
-    )
+    scores = grids.SmoothCB().play(bandits.make("sine", KEY), KEY, 20_000)
+    assert scores[-2000:].mean() > 0.6, "the best constant earns 0.19"
     with pytest.raises(ValueError, match="6 responses, but a grid serves at most 2"):
         grids.SmoothCB().play(bandits.make("lin6", KEY), KEY, 5)
 

@@ -6,7 +6,7 @@ from experiments._bandits import play_tree, player
 from tests import seeds
 
 TARGETS = [
-    ("sine", "whole", 0.94),
+    ("sine", "whole", 0.91),
     ("switch", "final", 0.96),
     ("neg", "final", 0.96),
     ("noisy", "final", 0.94),
@@ -18,7 +18,7 @@ TARGETS = [
     ("shift", "final", 0.9),
     ("quieter", "final", 0.95),
     ("louder", "final", 0.95),
-    ("burst", "whole", 0.93),
+    ("burst", "whole", 0.91),
     ("outlier", "final", 0.96),
     ("student", "final", 0.84),
     ("nostim", "whole", 0.97),

@@ -18,7 +18,9 @@ from jaxtyping import Array, Float, Int
 from jaxrl_tree.core.pytree import Struct, put, take
 from jaxrl_tree.tree.rule import Flag, Response, Scalar
 
-LEVELS = 4.0 ** np.arange(-16, 16)  # in standard units of reward
+# In standard units of reward. Float32 holds them exactly, and JAX mistypes a float64 constant that it has
+# already met with x64 off.
+LEVELS = (4.0 ** np.arange(-16, 16)).astype(np.float32)
 BINS = 8
 
 MARGIN = 8.0  # of C over its level: more believes a tail's rare extremes sooner, and more of any noise
@@ -70,9 +72,8 @@ class Tails(Struct):
     def bound(self) -> Scalar:
         """C."""
         common = self.beyond > jnp.maximum(COMMON * self.beyond[0], _FEWEST)
-        return (
-            MARGIN * jnp.where(common | ((self.one_sided > 0) & (self.ignored == 0)), LEVELS, LEVELS[0]).max()
-        )
+        believed = common | ((self.one_sided > 0) & (self.ignored == 0))
+        return MARGIN * jnp.where(believed, LEVELS, LEVELS[0]).max().astype(float)
 
     @property
     def ignoring(self) -> Flag:
