@@ -54,7 +54,7 @@ class Thompson(Struct):
     def play(self, bandit: Bandit, key: PRNGKeyArray, num_steps: int) -> Scores:
         """Learn from scratch; return the score of every decision."""
         most = _sizes(_ARMS, bandit)
-        places = jnp.indices(most).reshape(len(most), -1).T
+        places = _lattice(most)
         used, points = (places < self.arms).all(1), (places + 0.5) / self.arms
 
         def step(table: Any, key: PRNGKeyArray, x: Array, t: Array, pay: Callable[[Array], Any]) -> Any:
@@ -96,7 +96,7 @@ class SmoothCB(Struct):
     def play(self, bandit: Bandit, key: PRNGKeyArray, num_steps: int) -> Scores:
         """Learn from scratch; return the score of every decision."""
         sizes = _sizes(_POINTS, bandit)
-        points = (jnp.indices(sizes).reshape(len(sizes), -1).T + 0.5) / sizes[0]
+        points = (_lattice(sizes) + 0.5) / sizes[0]
 
         def step(table: Any, key: PRNGKeyArray, x: Array, t: Array, pay: Callable[[Array], Any]) -> Any:
             rows = tiles(x, self.bins, self.tilings) % _CELLS
@@ -129,6 +129,11 @@ class SmoothCB(Struct):
 
 class _Row(Struct):
     score: Array
+
+
+def _lattice(sizes: tuple[int, ...]) -> Array:
+    """The integer coordinates of every point of a grid, one point to a row."""
+    return jnp.indices(sizes).reshape(len(sizes), -1).T
 
 
 def _sizes(along: dict[int, int], bandit: Bandit) -> tuple[int, ...]:
