@@ -107,22 +107,19 @@ def test_a_users_vmap_is_one_kernel_that_never_copies_the_tree(rule):
     )
     blocks = {block.split()[0]: block for block in compiled.as_text().split("\n\n") if block.strip()}
 
-    def reach(name, through_kernels):
-        lines = [
-            line for line in blocks[name].splitlines() if through_kernels or "xla_cpu_small_call" not in line
-        ]
-        called = re.findall(r"(?:body|condition|to_apply)=(%[\w.\-]+)", "\n".join(lines))
-        return lines + [line for other in set(called) for line in reach(other, through_kernels)]
+    def reach(lines):
+        called = set(re.findall(r"(?:body|condition|to_apply)=(%[\w.\-]+)", "\n".join(lines)))
+        return lines + [line for name in called for line in reach(blocks[name].splitlines())]
 
-    loops = sum(" while(" in line for line in reach("ENTRY", False))
-    assert loops == 1, "only the loop over seeds may be outside the kernel"
-    step = max(
-        (name for name in blocks if "20000" in blocks[name] and "dynamic-update-slice" in blocks[name]),
-        key=lambda name: blocks[name].count(" while("),
-    )
-    lines = reach(step, True)
-    assert [line for line in lines if "f32[255," in line]
-    assert not [line for line in lines if re.search(r"= [fs]32\[255,\S* copy\(", line)]
+    # XLA makes small kernels of its own as well, but lets those be inlined.
+    hinted = r'to_apply=(%[\w.\-]+).*inlineable="false",xla_cpu_small_call="true"'
+    (kernel,) = re.findall(hinted, compiled.as_text())
+    inside = reach(blocks[kernel].splitlines())
+    loops = [line for line in inside if " while(" in line and "f32[20000]" in line]
+    assert len(loops) == 1, "the loop over the steps of one seed"
+    step = reach(loops)
+    assert [line for line in step if "f32[255," in line]
+    assert not [line for line in step if re.search(r"= [fs]32\[255,\S* copy\(", line)]
 
 
 def test_a_kernel_survives_unused_and_constant_operands():

@@ -24,15 +24,16 @@ _ENABLED = jax.make_user_context(True)  # `jit` knows of it, so no program outli
 
 _FUSIBLE = frozenset(
     """
-    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type
-    broadcast_in_dim cbrt ceil clamp closed_call concatenate cond convert_element_type copy cos cosh
-    custom_jvp_call custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv
-    erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to log log1p logistic lt lt_to
-    max min mul ne neg nextafter not optimization_barrier or pad pow random_bits random_fold_in random_seed
+    abs acos acosh acospi add add_any and argmax argmin asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bitcast_convert_type broadcast_in_dim cbrt ceil clamp closed_call concatenate cond convert_element_type
+    copy cos cosh cospi custom_jvp_call custom_vjp_call custom_vmap_call div dynamic_slice
+    dynamic_update_slice eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd gather ge gt integer_pow
+    iota is_finite jit le le_to log log1p log2 log2p1 logistic lt lt_to max min mul ne neg nextafter not
+    one_minus_square optimization_barrier or pad polynomial pow random_bits random_fold_in random_seed
     random_split random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
     rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh threefry2x32 transpose unstack while
-    xla_metadata_value xor
+    sinh sinpi slice split sqrt square squeeze stack stop_gradient sub tan tanh tanpi threefry2x32 transpose
+    unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 
