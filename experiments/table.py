@@ -12,15 +12,18 @@ from jaxtyping import PRNGKeyArray
 from experiments._bandits import configure
 from experiments._report import Flags, Report, interval, launch
 from jaxrl_tree import Record, tree
+from jaxrl_tree.core import checks
 from jaxrl_tree.tasks import tables
+from jaxrl_tree.tasks.csv_file import Dialect
+from jaxrl_tree.tree.config import MAX_STIMULI
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Flags):
+class Settings(Flags, Dialect):
     """Flags."""
 
     csv: Path | None = None
-    """A comma-separated file of numbers, with a header. By default, scikit-learn's diabetes data."""
+    """A file of numbers, flags and categories, with a header. By default, scikit-learn's diabetes data."""
     target: str | None = None
     """The column of that file to guess. All the others are features."""
     steps: int = 20_000
@@ -33,10 +36,13 @@ def main(flags: Settings, report: Report) -> None:
     """Losses are mean absolute errors, with the target scaled to [0, 1]."""
     if (flags.csv is None) != (flags.target is None):
         sys.exit("give both --csv and --target, or neither")
+    dialect = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Dialect)}
     try:
-        table = tables.read_csv(flags.csv, flags.target) if flags.csv and flags.target else tables.diabetes()
-    except (OSError, ValueError) as error:
+        table = tables.read_csv(flags.csv, str(flags.target), **dialect) if flags.csv else tables.diabetes()
+        checks.integer("the number of features", table.features.shape[1], 1, MAX_STIMULI)
+    except ValueError as error:
         sys.exit(str(error))
+    print("{} rows with a target, and {} features".format(*table.features.shape))
     keys, steps = flags.keys(), 100 if flags.tiny else flags.steps
 
     @jax.jit
@@ -48,7 +54,10 @@ def main(flags: Settings, report: Report) -> None:
             state, history = tree.run(
                 config, state, jax.random.fold_in(key, 1), bandit.task, steps, record=record
             )
-            return state, (history.score[0], bandit.examine(functools.partial(tree.greedy, config, state)))
+            return state, (
+                jax.numpy.asarray(history.score)[0],
+                bandit.examine(functools.partial(tree.greedy, config, state)),
+            )
 
         return jax.lax.scan(stretch, tree.init(config), length=flags.exams)[1]
 

@@ -1,5 +1,10 @@
+import copy
+import pickle
+
 import chex
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrl_tree
@@ -68,19 +73,18 @@ def test_a_loaded_agent_goes_on_exactly_with_its_tickets(tmp_path):
 
 def test_bad_calls_raise_before_anything_changes():
     agent = Agent(CONFIG, max_pending=2)
-    for _ in range(3):
-        agent.ask([0.0])
-    agent.tell(1, 0.0)
+    old, told, open_ = (agent.ask([0.0])[0] for _ in range(3))
+    agent.tell(told, 0.0)
     before = agent.state
     for call, message in [
-        (lambda: agent.tell(0, 1.0), "expired"),
-        (lambda: agent.tell(1, 1.0), "already told"),
-        (lambda: agent.tell(3, 1.0), "unknown"),
-        (lambda: agent.tell(2.0, 1.0), "unknown"),
-        (lambda: agent.tell(2, np.nan), "reward must be finite"),
-        (lambda: agent.tell(2, 1e39), "reward must be finite in float32"),
-        (lambda: agent.tell(2, [1.0, 2.0]), "reward has shape"),
-        (lambda: agent.tell(2, None), "reward must be numbers"),
+        (lambda: agent.tell(old, 1.0), "expired"),
+        (lambda: agent.tell(told, 1.0), "already told"),
+        (lambda: agent.tell(open_ + 1, 1.0), "unknown"),
+        (lambda: agent.tell(float(open_), 1.0), "unknown"),
+        (lambda: agent.tell(open_, np.nan), "reward must be finite"),
+        (lambda: agent.tell(open_, 1e39), "reward must be finite in float32"),
+        (lambda: agent.tell(open_, [1.0, 2.0]), "reward has shape"),
+        (lambda: agent.tell(open_, None), "reward must be finite"),
         (lambda: agent.ask([np.inf]), "stimulus must be finite"),
         (lambda: agent.ask(["1"]), "stimulus must be numbers"),
         (lambda: agent.ask([[0.0]]), r"stimulus has shape \(1, 1\), expected \(1,\)"),
@@ -89,8 +93,8 @@ def test_bad_calls_raise_before_anything_changes():
         with pytest.raises(ValueError, match=message):
             call()
     chex.assert_trees_all_equal(agent.state, before)
-    assert agent.pending == [2]
-    assert agent.ask([0.0])[0] == 3
+    assert agent.pending == [open_]
+    assert agent.ask([0.0])[0] == open_ + 1
 
 
 def test_responses_stay_within_bounds_that_float32_cannot_hold():
@@ -103,3 +107,90 @@ def test_responses_stay_within_bounds_that_float32_cannot_hold():
             responses.append(float(y[0]))
     assert 0.7 <= min(responses) < 0.7001
     assert 1.0999 < max(responses) <= 1.1
+
+
+def test_a_ticket_that_was_lost_in_a_restart_is_refused(tmp_path):
+    agent = Agent(CONFIG)
+    kept, _ = agent.ask([0.1])
+    agent.save(tmp_path / "agent")
+    lost, response = agent.ask([0.2])
+    again = Agent.load(tmp_path / "agent")
+    assert again.ask([0.2])[1] == response
+    for other in again, Agent(CONFIG):
+        other.ask([0.3]), other.ask([0.4])
+        with pytest.raises(ValueError, match="before a restart"):
+            other.tell(lost, 1.0)
+    again.tell(kept, 1.0)
+    assert again.state.step == 1 and float(lost) == lost
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_works_and_is_its_own(clone):
+    agent = Agent(CONFIG, log=True)
+    operate(agent, 100, 0)
+    twin, steps = clone(agent), agent.state.step
+    twin.tell(twin.pending[0], 0.5)
+    assert (agent.state.step, twin.state.step) == (steps, steps + 1)
+    agent.tell(agent.pending[0], 0.5)
+    np.testing.assert_array_equal(operate(agent, 50, 1)[0], operate(twin, 50, 1)[0])
+
+
+def test_an_agent_loads_at_either_precision(tmp_path):
+    agent = Agent(CONFIG, log=True)
+    operate(agent, 1000, 0)
+    agent.save(tmp_path / "narrow")
+    with jax.enable_x64(True):
+        wide = Agent.load(tmp_path / "narrow")
+        found = np.asarray(tree.greedy(wide.config, wide.state, [0.5]))
+        wide.save(tmp_path / "wide")
+    assert found.dtype == np.float64
+    np.testing.assert_allclose(found, tree.greedy(CONFIG, agent.state, [0.5]), atol=1e-5)
+    back = Agent.load(tmp_path / "wide")
+    chex.assert_trees_all_equal((back.state, back.log), (agent.state, agent.log), strict=True)
+
+
+def test_offsets_in_float64_cost_no_digits():
+    now, agent, rng = 1.8e9 + 37, Agent(CONFIG, seed=seeds.seed(), log=True), seeds.rng()
+    for x in rng.uniform(-1, 1, 3000):
+        ticket, y = agent.ask([now + 60 * x])
+        agent.tell(ticket, 1e9 - (y[0] - x) ** 2)
+    assert len(np.unique(agent.log.stimulus)) == 3000
+    answers = [tree.greedy(CONFIG, agent.state, [now + 60 * x])[0] for x in (-0.5, 0.1, 0.7)]
+    np.testing.assert_allclose(answers, [-0.5, 0.1, 0.7], atol=0.05)
+
+
+TWO = tree.Config.create(2, [-1.5], [1.5], depth=4)
+
+
+def test_named_stimuli_are_aligned_and_may_hold_categories_and_gaps(tmp_path):
+    agent, rng, best = Agent(TWO, seed=seeds.seed(), log=True), seeds.rng(), {"red": -0.6, "blue": 0.5}
+    for step in range(3000):
+        clay, moisture = rng.choice(list(best)), rng.uniform(-1, 1)
+        stimulus = {"clay": clay, "moisture": None if step % 50 == 7 else moisture}
+        ticket, y = agent.ask(pd.Series(stimulus)[::-1] if step % 10 == 1 else stimulus)
+        agent.tell(ticket, -((y[0] - best[clay] - 0.4 * moisture) ** 2))
+    agent.save(tmp_path / "agent")
+    agent = Agent.load(tmp_path / "agent")
+    assert agent.columns == ("clay", "moisture") and agent.state.skipped == 0
+    for clay in best:
+        responses = [agent.ask({"moisture": 0.5, "clay": clay})[1][0] for _ in range(9)]
+        assert np.median(responses) == pytest.approx(best[clay] + 0.2, abs=0.1)
+    for stimulus, message in [
+        ({"clay": "red", "moist": 1.0}, r"expected \['clay', 'moisture'\]"),
+        ({"clay": 1.0, "moisture": 1.0}, "'clay' is 1.0, expected text"),
+        ({"clay": "red", "moisture": "wet"}, "expected one number"),
+        ({"clay": "1,5", "moisture": 1.0}, "pass a number"),
+        ({"clay": None, "moisture": np.nan}, "must be finite"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            agent.ask(stimulus)
+
+
+def test_names_are_not_guessed_for_an_agent_that_learned_without_them():
+    agent = Agent(TWO, log=True)
+    agent.ask([1.0, 2.0])
+    with pytest.raises(ValueError, match=r"set agent\.columns"):
+        agent.ask(pd.Series({"b": 2.0, "a": 1.0}))
+    agent.columns = ["a", "b"]
+    agent.tell(agent.ask(pd.Series({"b": 2.0, "a": 1.0}))[0], 0.0)
+    assert agent.log.stimulus.tolist() == [[1.0, 2.0]]

@@ -1,12 +1,14 @@
 """XLA's hints change no result, and one switch takes them from every learner. CI runs these optimised too."""
 
 import contextlib
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy import special
 
 import jaxrl_tree
 from jaxrl_tree import context, tree
@@ -82,7 +84,7 @@ def test_one_switch_takes_the_hints_from_every_learner():
     programs = [
         lambda _: tree.train(config, key, SINE, 5),
         lambda _: tree.fit(config, tree.init(config), key, log),
-        lambda _: agent._learn_and_act(rig._packing, rig._latest[0][0], jnp.zeros(8)),
+        lambda _: agent._learn_and_act(rig._packing, rig._latest[0][0], jnp.zeros((2, 8))),
         lambda controller: context.evaluate(controller.discerner, key, _family(controller, plant), 1, 2),
         lambda controller: control.simulate(controller, key, plant, 5),
     ]
@@ -139,3 +141,88 @@ def test_what_the_kernel_emitter_lacks_still_runs(work):
     x = jnp.array([3.0, 1.0, 2.0])
     assert fusion.obstacles(jax.make_jaxpr(work)(x).jaxpr)
     np.testing.assert_allclose(jax.jit(lambda x: fusion.one_kernel(work, x))(x), work(x))
+
+
+def _rows(x):
+    return x[: len(x) // 4 * 4].reshape(4, -1)
+
+
+# Each takes a vector and a number, and gives an array.
+OPERATIONS = [
+    *(lambda x, a, f=f: f(a * x) for f in (jnp.log2, jnp.exp2, jnp.arctan, jnp.arccos, jnp.sinc, jnp.round)),
+    *(lambda x, a, f=f: f(a * x) for f in (jax.nn.gelu, jax.nn.softmax, jax.nn.softplus, jnp.tan, jnp.cbrt)),
+    *(lambda x, a, f=f: f(a * x) for f in (special.ndtr, special.erfinv, special.gammaln, special.logsumexp)),
+    *(lambda x, a, f=f: f(x - a) for f in (jnp.sum, jnp.max, jnp.std, jnp.argmin, jnp.linalg.norm, jnp.diff)),
+    *(lambda x, a, f=f: f(x - a) for f in (jnp.cumsum, jnp.median, jnp.flip, jnp.fft.rfft, jnp.gradient)),
+    lambda x, a: x @ (x + a),
+    lambda x, a: _rows(x) @ _rows(x + a)[0],
+    lambda x, a: (x + a)[:4] @ _rows(x),
+    lambda x, a: x[None] @ (x + a),
+    lambda x, a: (x + a) @ x[:, None],
+    lambda x, a: _rows(x) @ _rows(x + a).T,
+    lambda x, a: jnp.einsum("i,ij->i", x[:4], _rows(x + a)),
+    lambda x, a: jnp.einsum("i,j->ij", x[:4], x + a),
+    lambda x, a: _rows(x + a).sum(0) + _rows(x).prod(0),
+    lambda x, a: _rows(x + a).T.ravel(),
+    lambda x, a: (x > a).any() + (x > a).sum(),
+    lambda x, a: (100 * x).astype(int) @ (100 * a * x).astype(int),
+    lambda x, a: x[(x * a * len(x)).astype(int)],
+    lambda x, a: x.at[(a * len(x)).astype(int)].add(1),
+    lambda x, a: jnp.roll(x, (a * len(x)).astype(int)),
+    lambda x, a: jnp.pad(x * a, 3),
+    lambda x, a: jnp.interp(a, jnp.linspace(0, 1, len(x)), x),
+    lambda x, a: jnp.polyval(x[:5], a * x),
+    lambda x, a: jnp.convolve(x, a * x[:3]),
+    lambda x, a: jnp.exp(1j * a * x),
+    lambda x, a: (a * x).astype(jnp.bfloat16) * 2,
+    lambda x, a: jax.random.normal(jax.random.key((a > 2).astype(int)), x.shape),
+    lambda x, a: jax.random.categorical(jax.random.key(0), a * x),
+    lambda x, a: jax.lax.cond(a > 0.5, jnp.sin, jnp.cos, x),
+    lambda x, a: jax.grad(lambda x: jnp.tanh(x @ x * a / len(x)))(x),
+    lambda x, a: jax.vmap(lambda b: (x * b).mean())(a * x[:3]),
+]
+
+
+@pytest.mark.parametrize("size", [5, 300, 4095, 5000, 70_000])
+def test_fusion_never_changes_whether_a_generated_task_runs_or_what_it_pays(size):
+    """One obstacle would leave a task unfused. So every operation that may be fused goes into one task."""
+    rng = np.random.default_rng([seeds.seed(), size])
+    data = jnp.asarray(rng.uniform(0.1, 0.9, size), float)
+
+    def summary(operation, x, a):  # by its ends, as a sum would be an obstacle itself
+        return jnp.tanh(jnp.abs(jnp.ravel(operation(x, a))[jnp.array([0, -1])]).astype(float)).mean()
+
+    def blocked(operation):
+        return fusion.obstacles(jax.make_jaxpr(functools.partial(summary, operation))(data, data[0]).jaxpr)
+
+    allowed = [operation for operation in OPERATIONS if not blocked(operation)]
+    barred = [operation for operation in OPERATIONS if operation not in allowed]
+    assert len(allowed) > 15 and barred
+    for chosen in allowed, rng.choice(barred, 2):
+        order = rng.permutation(chosen)
+
+        def pay(a, order=order):
+            """Each operation feeds the next, as in a user's reward."""
+            for operation in order:
+                paid = summary(operation, data, a)
+                yield paid
+                a = 0.99 * a + 0.01 * paid
+
+        def play(start, pay=pay):
+            def run(a):
+                return jax.lax.scan(lambda a, _: (0.9 * a, jnp.stack(list(pay(a)))), a, length=3)[1]
+
+            return fusion.one_kernel(run, start)
+
+        hinted = jax.jit(play).trace(0.7)
+        assert ("xla_cpu_small_call" in str(hinted.jaxpr)) == (chosen is allowed and device.on_cpu())
+        with unfused():
+            plain = jax.jit(play)(0.7)
+        np.testing.assert_allclose(hinted.lower().compile()(0.7), plain, atol=0.02)
+
+
+def test_a_long_dot_product_runs_in_a_reward():
+    weights, config = jnp.full(5000, 0.01), tree.Config.create(1, [-1.5], [1.5], depth=1)
+    task = SINE.replace(reward=lambda key, hidden, y: weights @ (weights * y[0]))
+    history = tree.train(config, KEYS[0], task, 5)[1]
+    np.testing.assert_allclose(history.reward, history.response[:, 0] / 2, rtol=1e-3)

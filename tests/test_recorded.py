@@ -36,12 +36,12 @@ def agent_run(rule, **settings):
         [],
         [],
     )
-    for x in np.sin(np.arange(300.0)):
+    for step, x in enumerate(np.sin(np.arange(300.0))):
         ticket, y = agent.ask([x])
         waiting.append((ticket, -abs(y[0] - x**2)))
         responses.append(y)
         if len(waiting) > 3:
-            agent.tell(*waiting.pop(ticket % 2))
+            agent.tell(*waiting.pop(step % 2))
     return {"response": responses[::10], "leaves": agent.state.leaves}
 
 
@@ -110,6 +110,7 @@ RUNS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::jaxrl_tree.dhp.Idle")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_is_as_recorded(name):
     recorded, found = json.loads((FOLDER / f"{name}.json").read_text()), RUNS[name]()

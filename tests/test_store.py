@@ -1,5 +1,7 @@
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chex
 import jax
@@ -160,3 +162,53 @@ def test_float64_is_not_silently_rounded(tmp_path):
 
 def test_every_earlier_version_has_its_step():
     assert list(migrations.STEPS) == list(range(1, store.VERSION))
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        *(">f8", ">i2", "bool", "float16", "uint64", "complex64", "complex128", "longdouble", "M8[s]", "V4"),
+        *(jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4),
+    ],
+)
+def test_an_array_comes_back_or_is_refused_before_the_old_file_is_touched(path, dtype):
+    array, before = np.arange(4, dtype=np.int32).astype(dtype), path.read_bytes()
+    try:
+        store.save(path, {"x": array})
+    except ValueError as error:
+        assert "state['x']" in str(error) and path.read_bytes() == before and dtype not in (">f8", ">i2")
+    else:
+        for like in None, {"x": array}:
+            assert store.load(path, like)["x"].tolist() == array.tolist()
+
+
+def test_a_mask_is_not_dropped(path):
+    with pytest.raises(ValueError, match="mask"):
+        store.save(path, np.ma.array([1.0, 2.0], mask=[0, 1]))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    store.save("~/x", np.ones(2))
+    assert [p.name for p in tmp_path.iterdir()] == ["home"] and store.load("~/x").tolist() == [1, 1]
+
+
+def test_the_next_save_clears_what_a_killed_one_left_and_syncs_the_folder(tmp_path, monkeypatch):
+    with monkeypatch.context() as kill:
+        kill.setattr(os, "replace", lambda *paths: None)
+        kill.setattr(Path, "unlink", lambda *args, **kwargs: None)
+        for name in "x", "x", "y":
+            store.save(tmp_path / name, np.ones(2))
+    assert len(list(tmp_path.iterdir())) == 3
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    store.save(tmp_path / "x", np.ones(2))
+    assert len(list(tmp_path.iterdir())) == 2, "x, and the draft that may be a save of y in progress"
+    assert synced == [(tmp_path / "x").stat().st_ino, tmp_path.stat().st_ino]
+
+
+def test_saves_of_one_file_at_once_all_succeed(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: store.save(tmp_path / "x", np.full(9, i)), range(100)))
+    assert len(set(store.load(tmp_path / "x"))) == 1

@@ -1,23 +1,27 @@
 """A tree for a real rig: ask and tell with NumPy, outside `jit`."""
 
 import functools
-import numbers
+import math
 import threading
-from collections import OrderedDict, deque
-from typing import Self
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from numpy.typing import ArrayLike
 
 from jaxrl_tree import store, tree
-from jaxrl_tree.core import checks, loop
+from jaxrl_tree.agents.columns import Columns, is_named
+from jaxrl_tree.agents.tickets import Tickets
+from jaxrl_tree.core import checks, loop, values
+from jaxrl_tree.core.values import Precise
 from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.core.xla.masked import once
 from jaxrl_tree.core.xla.packing import Packing
 from jaxrl_tree.store import pytrees
+from jaxrl_tree.tree.state import check_terms, under
 
 _ASK, _TELL = range(2)  # the random streams
 _EXACT = 2**24  # float32 holds every integer below this
@@ -27,16 +31,19 @@ _OPENER = "Agent.load"
 class Agent:
     """Responds to stimuli, and learns from rewards that may come late, out of order or never.
 
+    A stimulus is a sequence of numbers, or a dict or a Series. One with names may also hold categories. NaN
+    or None marks a value that is missing.
+
     Args:
-        config: from `tree.Config.create` or `.paper`.
+        config: from `tree.Config`.
         seed: with the same seed and the same calls, an agent gives the same responses.
         state: a tree to start from, such as one from `tree.fit`.
         max_pending: how many tickets may wait for a reward. Past that, the oldest expires.
         log: whether to keep every rewarded decision for `Agent.log`.
-
-    Attributes:
-        expired: how many tickets have expired.
+        columns: the names of the stimulus's coordinates. A new agent takes them from its first stimulus.
     """
+
+    _steps: int
 
     def __init__(
         self,
@@ -46,26 +53,16 @@ class Agent:
         state: tree.State | None = None,
         max_pending: int = 10_000,
         log: bool = False,
+        columns: Sequence[str] | None = None,
     ) -> None:
-        state = tree.init(config) if state is None else state
-        tree.learner.check_state(config, state)
-        self.config, self.expired = config, 0
-        self._seed = checks.integer("seed", seed, 0, 2**31 - 1)
-        self._max_pending = checks.integer("max_pending", max_pending)
-        contents = jax.tree.map(jnp.asarray, (config, state, np.int32(self._seed)))
-        self._packing = Packing(contents)
-        self._latest = deque(
-            [(jax.tree.map(jnp.copy, _pack(self._packing, contents)), jnp.zeros(()))], maxlen=1
-        )
+        self.config, self._seed = config, checks.integer("seed", seed, 0, 2**31 - 1)
+        self._tickets = Tickets(checks.integer("max_pending", max_pending))  # stimulus, raw, log density
+        self._log: list[list[float]] | None = [] if log else None  # those rows, with the reward
+        self._columns = None if columns is None else Columns.create(columns, config.stimulus_dim)
         self._low, self._high = np.asarray(config.low), np.asarray(config.high)
         self._largest = float(np.finfo(self._low.dtype).max)
-        self._tickets, self._steps = 0, int(state.step)
-        # A call costs far more than a step, so the latest reward rides along with the next call.
-        self._told = [-1.0] + [0.0] * (config.stimulus_dim + config.response_dim + 2)
-        self._pending: OrderedDict[int, list[float]] = OrderedDict()  # rows of stimulus, raw, log density
-        self._log: list[list[float]] | None = [] if log else None  # those rows, with the reward
-        self._waiting = False
         self._lock = threading.RLock()  # rewards often come from another thread
+        self._hold(tree.init(config) if state is None else state)
 
     @property
     def state(self) -> tree.State:
@@ -78,7 +75,23 @@ class Agent:
     def pending(self) -> list[int]:
         """The tickets that wait for a reward, oldest first."""
         with self._lock:
-            return list(self._pending)
+            return list(self._tickets.rows)
+
+    @property
+    def expired(self) -> int:
+        """How many tickets have expired."""
+        return self._tickets.expired
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the stimulus's coordinates. Set them on an agent that has learned without any."""
+        return None if self._columns is None else self._columns.names
+
+    @columns.setter
+    def columns(self, names: Sequence[str]) -> None:
+        if self._columns is not None:
+            raise ValueError(f"this agent's columns are already named {list(self._columns.names)}")
+        self._columns = Columns.create(names, self.config.stimulus_dim)
 
     @property
     def log(self) -> tree.Log:
@@ -89,58 +102,35 @@ class Agent:
             rows, dx = self._table(self._log, 2), self.config.stimulus_dim
         return tree.Log.create(rows[:, :dx], rows[:, dx:-2], rows[:, -1], log_prob=rows[:, -2])
 
-    def ask(self, stimulus: ArrayLike) -> tuple[int, np.ndarray]:
+    def ask(self, stimulus: Any) -> tuple[int, np.ndarray]:
         """A ticket for `tell`, and a response within the bounds."""
-        values = self._finite("stimulus", stimulus, (self.config.stimulus_dim,)).tolist()
         with self._lock:
-            ticket = self._tickets
-            drawn = self._exchange(ticket, values)
-            self._tickets, self._pending[ticket] = ticket + 1, values + drawn.tolist()
-            if len(self._pending) > self._max_pending:
-                self._pending.popitem(last=False)
-                self.expired += 1
+            columns, numbers = self._stimuli(stimulus, batch=False)
+            drawn = self._exchange(self._tickets.count, row := numbers.tolist())
+            self._columns, ticket = columns, self._tickets.issue(row + drawn.tolist())
         return ticket, np.minimum(np.maximum(drawn[:-1], self._low), self._high)
 
     def tell(self, ticket: int, reward: float) -> None:
         """Learn from a ticket's reward. On any error nothing changes, and the ticket can be told again."""
-        value = float(self._finite("reward", reward, ()))
+        value = float(self._numbers("reward", reward, ()))
         with self._lock:
-            if (
-                isinstance(ticket, bool)
-                or not isinstance(ticket, numbers.Integral)
-                or not 0 <= ticket < self._tickets
-            ):
-                raise ValueError(f"ticket {ticket!r} is unknown: this agent never gave it out")
-            if ticket not in self._pending:
-                cause = f", or expired as more than {self._max_pending} were pending" if self.expired else ""
-                raise ValueError(f"ticket {ticket} was already told{cause}")
+            self._tickets.check(ticket)
+            if self._steps >= loop.MAX_STEPS:
+                raise ValueError(f"an agent takes at most {loop.MAX_STEPS:,} rewards")
             self._catch_up()
-            row = [*self._pending.pop(ticket), value]
+            row = [*self._tickets.rows.pop(ticket), value]
             self._told, self._steps, self._waiting = [self._steps % _EXACT, *row], self._steps + 1, True
             if self._log is not None:
                 self._log.append(row)
 
     def save(self, path: store.PathLike) -> None:
         """Write the config, the tree, the pending tickets and the log to one file, atomically."""
-        with self._lock:
-            contents = {
-                "config": self.config,
-                "state": self.state,
-                "tickets": np.array(self.pending, np.int64),
-                "pending": self._table(list(self._pending.values()), 1),
-                "log": None if self._log is None else self._table(self._log, 2),
-            }
-            about = {
-                "seed": self._seed,
-                "max_pending": self._max_pending,
-                "tickets": self._tickets,
-                "expired": self.expired,
-            }
+        contents, about = self.__getstate__()
         pytrees.write_document(path, contents, about | {"opener": _OPENER})
 
     @classmethod
     def load(cls, path: store.PathLike, like: tree.Config | None = None) -> Self:
-        """The agent that `save` wrote. It goes on exactly as that one would have.
+        """The agent that `save` wrote, at the precision in use. It goes on as that one would have.
 
         `like` is a config of the same sizes, and is needed only with a rule of your own.
         """
@@ -148,19 +138,63 @@ class Agent:
         if about.get("opener") != _OPENER:
             opener = about.get("opener", "jaxrl_tree.load")
             raise ValueError(f"{path} holds a {document.kind}, not an Agent: open it with {opener}")
-        config = pytrees.restore(path, document.children["['config']"], like)
-        state = pytrees.restore(path, document.children["['state']"], jax.eval_shape(tree.init, config))
-        arrays = {
-            step[2:-2]: part.array for step, part in document.children.items() if part.array is not None
-        }
-        agent = cls(config, about["seed"], state=state, max_pending=about["max_pending"])
-        agent._tickets, agent.expired = about["tickets"], about["expired"]
-        agent._pending.update(zip(arrays["tickets"].tolist(), arrays["pending"].tolist(), strict=True))
-        agent._log = arrays["log"].tolist() if "log" in arrays else None
+        parts = {step[2:-2]: part for step, part in document.children.items()}
+        contents = {name: part.array for name, part in parts.items()}
+        bounds = checks.bounds(*(parts["config"].children[step].array for step in (".low", ".high")))
+        for leaf in (*parts["config"].leaves().values(), *parts["state"].leaves().values()):
+            leaf.array = leaf.array.astype(values.precision()) if leaf.array.dtype.kind == "f" else leaf.array
+        config = pytrees.restore(path, parts["config"], like).replace(low=bounds[0], high=bounds[1])
+        state = pytrees.restore(path, parts["state"], jax.eval_shape(tree.init, config))
+        agent = cls.__new__(cls)
+        agent.__setstate__((contents | {"config": config, "state": state}, about))
         return agent
 
-    def _exchange(self, ticket: int, stimulus: list[float]) -> np.ndarray:
-        message = np.array([*divmod(ticket, _EXACT), *stimulus, *self._told], self._low.dtype)
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arrays and the JSON of a file, or of a copy."""
+        with self._lock:
+            tickets = self._tickets
+            contents = {
+                "config": self.config,
+                "state": self.state,
+                "tickets": np.array(self.pending, np.int64),
+                "pending": self._table(list(tickets.rows.values()), 1),
+                "log": None if self._log is None else self._table(self._log, 2),
+            }
+            about = {
+                "seed": self._seed,
+                "max_pending": tickets.limit,
+                "tickets": tickets.count,
+                "expired": tickets.expired,
+                "columns": self._columns and vars(self._columns),
+            }
+        return contents, about
+
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        contents, about = saved
+        Agent.__init__(self, contents["config"], about["seed"], state=contents["state"])
+        self._tickets = Tickets(about["max_pending"], about["tickets"], about["expired"])
+        self._tickets.rows.update(
+            zip(contents["tickets"].tolist(), contents["pending"].tolist(), strict=True)
+        )
+        self._log = None if contents.get("log") is None else contents["log"].tolist()
+        if columns := about["columns"]:
+            self._columns = Columns(tuple(columns["names"]), columns["kinds"])
+
+    def _hold(self, state: tree.State) -> None:
+        """Make this the agent's tree."""
+        state = under(self.config, state)
+        check_terms(self.config, state)
+        contents = jax.tree.map(jnp.asarray, (self.config, state, np.int32(self._seed)))
+        self._packing = Packing(contents)
+        self._latest = deque([(jax.tree.map(jnp.copy, _pack(self._packing, contents)), jnp.zeros(()))], 1)
+        self._steps = int(state.step)
+        self._waiting = False
+        # A call costs far more than a step, so the latest reward rides along with the next call.
+        self._told = [-1.0] + [0.0] * (self.config.stimulus_dim + self.config.response_dim + 2)
+
+    def _exchange(self, count: int, stimulus: list[float]) -> np.ndarray:
+        exact = np.array([*divmod(count, _EXACT), *stimulus, *self._told])
+        message = np.array([rounded := exact.astype(self._low.dtype), exact - rounded], self._low.dtype)
         # The call consumes the old buffers. `extend` keeps the new ones before Python can raise Ctrl-C.
         self._latest.extend(map(_learn_and_act, [self._packing], [self._latest[0][0]], [message]))
         self._waiting = False
@@ -170,19 +204,36 @@ class Agent:
         if self._waiting:
             self._exchange(0, [0.0] * self.config.stimulus_dim)
 
-    def _finite(self, name: str, value: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise ValueError(f"{name} must be numbers, got {value!r}")
+    def _stimuli(self, given: Any, *, batch: bool) -> tuple[Columns | None, np.ndarray]:
+        """One stimulus or many as numbers, and the columns to keep if the call succeeds."""
+        columns, dx = self._columns, self.config.stimulus_dim
+        if is_named(given):
+            if columns is None and (self._steps or self._tickets.count) and dx > 1:
+                raise ValueError(
+                    "this agent has known its stimuli by position alone. Before giving them by name, "
+                    "set agent.columns to their names in that order"
+                )
+            columns, given = (columns or Columns.create(list(given.keys()), dx)).encode(given, batch)
+        return columns, self._numbers("stimulus", given, (len(given), dx) if batch else (dx,), gaps=True)
+
+    def _numbers(self, name: str, value: Any, shape: tuple[int, ...], *, gaps: bool = False) -> np.ndarray:
+        """Finite float64. With `gaps`, a part of each row may be missing."""
+        array = values.exact(name, value)
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
-        if not all(abs(number) <= self._largest for number in array.ravel().tolist()):
-            raise ValueError(f"{name} must be finite in {self._low.dtype}, got {array}")
+        if all(abs(number) <= self._largest for number in array.ravel().tolist()):
+            return array
+        batch = array.ndim > gaps
+        for i, row in enumerate(array.reshape(len(array) if batch else 1, -1).tolist()):
+            present = [number for number in row if not (gaps and math.isnan(number))]
+            if not present or not all(abs(number) <= self._largest for number in present):
+                where, shown = f" in row {i}" if batch else "", row if gaps else row[0]
+                raise ValueError(f"{name} must be finite in {self._low.dtype}, got {shown}{where}")
         return array
 
     def _table(self, rows: list[list[float]], extra: int) -> np.ndarray:
         width = self.config.stimulus_dim + self.config.response_dim + extra
-        return np.array(rows, self._low.dtype).reshape(-1, width)
+        return np.array(rows, float).reshape(-1, width)
 
 
 _pack = jax.jit(Packing.pack, static_argnums=0)
@@ -191,25 +242,28 @@ _unpack = jax.jit(Packing.unpack, static_argnums=0)
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _learn_and_act(packing: Packing, buffers: list[Array], message: Array) -> tuple[list[Array], Array]:
-    """The message is a ticket in two digits, its stimulus, a step, and the row to learn at that step.
+    """The message is a decision's number in two digits, its stimulus, a step, and the row to learn then.
 
-    Sending a row again does nothing, as its step has passed. Returns the raw draw and its log density too.
+    Its second line has what rounding took off the first. Sending a row again does nothing, as its step has
+    passed. Returns the raw draw and its log density too.
     """
 
     def exchange(buffers: list[Array]) -> tuple[list[Array], Array]:
         config, state, seed = packing.unpack(buffers)
         dx, key = config.stimulus_dim, jax.random.key(seed)
-        (high, low), stimulus, (step,), seen, raw, (log_prob, reward) = jnp.split(
-            message, [2, 2 + dx, 3 + dx, 3 + 2 * dx, len(message) - 2]
+        ((high, low), _), stimulus, ((step,), _), seen, (raw, _), ((log_prob, reward), (_, rest)) = jnp.split(
+            message, [2, 2 + dx, 3 + dx, 3 + 2 * dx, message.shape[1] - 2], 1
         )
 
         def learn(state: tree.State) -> tree.State:
-            told = tree.Decision(seen, raw, raw, log_prob)
-            return tree.update(config, state, loop.stream(key, _TELL, state.step), told, reward)[0]
+            told = tree.Decision(seen[0], raw, raw, log_prob, seen[1])
+            return tree.update(
+                config, state, loop.stream(key, _TELL, state.step), told, Precise(reward, rest)
+            )[0]
 
         state = once(state.step % _EXACT == step, learn, state)
         ask_key = jax.random.fold_in(loop.stream(key, _ASK, high.astype(jnp.uint32)), low.astype(jnp.uint32))
-        decision = tree.act(config, state, ask_key, stimulus)
+        decision = tree.act(config, state, ask_key, Precise(*stimulus))
         return packing.pack((config, state, seed)), jnp.append(decision.raw, decision.log_prob)
 
     return fusion.one_kernel(exchange, buffers) if packing.unpack(buffers)[0].fuse else exchange(buffers)

@@ -17,7 +17,7 @@ from jaxrl_tree import context
 from jaxrl_tree.context import Discerner, Family
 from jaxrl_tree.context.discerner import Opinion, guarded
 from jaxrl_tree.context.model import Guess, Model, Outputs, measure
-from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core import checks, linalg, sharding
 from jaxrl_tree.core.pytree import Struct, select
 from jaxrl_tree.core.xla.compilation import quick_jit
 from jaxrl_tree.filtering import kalman
@@ -188,6 +188,7 @@ def gauss_newton(
     return _build(GaussNewton, key, family, rate=rate, damping=damping, relative=relative, offset=offset)
 
 
+@sharding.local
 def ekf(
     key: PRNGKeyArray,
     family: Family,
@@ -237,25 +238,28 @@ def ekf(
     return Discerner(model, EKF(toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False))
 
 
+@sharding.local
 def tune(
     discerner: Discerner,
     key: PRNGKeyArray,
     family: Family,
     *,
     jumps: int = 30,
+    dwell: int | None = None,
     passes: int = 2,
     grid: Grid | None = None,
 ) -> Discerner:
     """The baseline with the settings that give the least summed error on a stream of training contexts.
 
     The search tries every value of one setting at a time, for `passes` rounds, from the present settings.
+    `jumps` and `dwell` are those of `context.exam`.
     """
     grid = discerner.rule.GRID if grid is None else grid
     if unknown := [name for name in grid if name not in discerner.rule.GRID]:
         raise ValueError(f"grid has {unknown}, expected some of {list(discerner.rule.GRID)}")
     trials = [(i, value) for i, values in enumerate(grid.values()) for value in values]
     which, values = zip((-1, 0), *trials * checks.integer("passes", passes), strict=True)
-    stream = context.exam(key, family, jumps)
+    stream = context.exam(key, family, jumps, dwell)
     return _search(discerner, family, stream, tuple(grid), jnp.array(which), jnp.array(values, float))
 
 
@@ -292,6 +296,7 @@ def _checked(**settings: float) -> dict[str, Array]:
     return {name: checks.setting(name, value) for name, value in settings.items()}
 
 
+@sharding.local
 def _build(rule: type, key: PRNGKeyArray, family: Family, **settings: float) -> Discerner:
     model, toward = _measure(family, key)
     return Discerner(model, rule(toward, **_checked(**settings)), jnp.asarray(False))

@@ -63,9 +63,9 @@ class Config(Trainer):
         critic_rate: float | Array = 1e-2,
         optimiser: Factory = adam,
         bootstrap: bool = True,
-        leaves: int = 16,
-        capacity: int = 256,
-        beam: int = 16,
+        leaves: int | None = None,
+        capacity: int | None = None,
+        beam: int | None = None,
         rule: Trainable | None = None,
     ) -> "Config":
         """The defaults: a Gaussian sum of learned Kalman filters with a memory, trained by n-step DHP.
@@ -77,22 +77,30 @@ class Config(Trainer):
             batch: streams run side by side, which jump at different times.
             episode_length: observations of one context in training, rounded up to whole lookaheads.
             contexts: train on only this many contexts of the family; by default each one is new.
+                The memory then starts with those.
             power: the utility is (mean e^2)^power / power, and its logarithm at 0.
             hidden: the hidden layers of the discerner's network and of the critic.
             actor_rate: the discerner's first learning rate.
             critic_rate: the critic's.
             optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
             bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
-            leaves: of the memory's tree; 0 turns the memory off.
-            capacity: the latest contexts that the memory keeps.
-            beam: the most leaves that are tried after a jump.
+            leaves: of the memory's tree, by default 16; 0 turns the memory off.
+            capacity: the latest contexts that the memory keeps, by default 256.
+            beam: the most leaves that are tried after a jump, by default 16.
             rule: a discerner of your own, in place of the default.
         """
         shared = cls.checked(
             discount, actor_rate, critic_rate, optimiser, num_steps, lookahead, batch, hidden, bootstrap
         )
-        leaves, beam = checks.integer("leaves", leaves, 0, MAX_LEAVES), checks.integer("beam", beam)
-        default = GaussianSum(shared["hidden"], leaves, checks.integer("capacity", capacity), beam)
+        memory = {"leaves": leaves, "capacity": capacity, "beam": beam}
+        if rule is not None and (given := [name for name, value in memory.items() if value is not None]):
+            raise ValueError(f"{' and '.join(given)} cannot be used: only the default discerner has a memory")
+        default = GaussianSum(
+            shared["hidden"],
+            checks.integer("leaves", 16 if leaves is None else leaves, 0, MAX_LEAVES),
+            checks.integer("capacity", 256 if capacity is None else capacity),
+            checks.integer("beam", 16 if beam is None else beam),
+        )
         return cls(
             **shared,
             rule=default if rule is None else rule,
@@ -109,5 +117,5 @@ class Config(Trainer):
         """
         paper = {"num_steps": 20_000, "lookahead": 1, "batch": 1, "episode_length": 100, "contexts": 50}
         completions = {"power": 0.0, "hidden": (32,), "actor_rate": 3e-3, "critic_rate": 5e-4}
-        config = cls.create(discount, **{**paper, **completions, **settings})
-        return config.replace(rule=Gain(config.hidden))
+        config = cls.create(discount, **{**paper, **completions, **settings, "rule": Gain(())})
+        return config.replace(rule=settings.get("rule") or Gain(config.hidden))

@@ -111,7 +111,8 @@ class GaussianSum(Struct):
             return hypothesis.update(self.weights, self.odds, model, old, last, x, y)
 
         bank = state.bank.observe(update, lambda leader: self._spawn(model, state.memory, leader, x, y))
-        state, leader = state.replace(bank=bank), bank.leader
+        settled = state.settled.replace(born=state.bank.set_back(state.settled.born))
+        state, leader = state.replace(bank=bank, settled=settled), bank.leader
         return (_settle(state, leader) if self.leaves else state), leader.verdict.outlier
 
     def _spawn(self, model: Model, memory: Memory | None, leader: Slot, x: PyTree, y: Outputs) -> Spawn:

@@ -5,9 +5,10 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl_tree.context.model import Guess, Model, Outputs
+from jaxrl_tree.core import loop, sharding, values
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla import fusion, masked
@@ -57,6 +58,7 @@ class Belief(Struct):
         changed: the probability that the context jumped at one of the last two observations, or None.
         skipped: how many observations were left out for not being finite.
         state: the rule's own state, with the memory if there is one.
+        terms: marks the discerner in whose units that state is; 0 if a file did not record it.
     """
 
     params: PyTree
@@ -64,6 +66,7 @@ class Belief(Struct):
     changed: Float[Array, ""] | None
     skipped: Int[Array, ""]
     state: Any
+    terms: UInt32[Array, ""]
 
 
 class Info(Struct):
@@ -89,15 +92,18 @@ class Trace(Struct):
     info: Info
 
 
+@sharding.local
 @jax.jit
 def prior(discerner: Discerner) -> Belief:
     """The belief before any observation."""
     return _belief(discerner, discerner.rule.start(discerner.model), jnp.zeros((), jnp.int32))
 
 
+@sharding.local
 def observe(discerner: Discerner, belief: Belief, x: PyTree, y: ArrayLike) -> tuple[Belief, Info]:
     """Take in one input and its reading. Outputs that are NaN or infinite count as missing."""
     program = discerner.model.program
+    refuse_foreign(discerner, belief)
     return _observe(discerner, belief, program.inputs.check("x", x), program.output.check("y", y))
 
 
@@ -107,11 +113,25 @@ def track(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tu
     return belief, history.params
 
 
+@sharding.local
 def trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tuple[Belief, Trace]:
     """`track`, with the uncertainty, the probability of a change and the flags of every step."""
     program = discerner.model.program
+    refuse_foreign(discerner, belief)
+    xs, ys = values.aligned({"xs": xs, "ys": ys}).values()
     ys = program.output.check("ys", ys, None)
     return _trace(discerner, belief, program.inputs.check("xs", xs, len(ys)), ys)  # type: ignore[arg-type]
+
+
+def refuse_foreign(discerner: Discerner, belief: Belief) -> None:
+    """Raise if the belief is another discerner's. Under `jit` or `vmap` its guesses become NaN instead."""
+    units = discerner.model.centre, discerner.model.scale
+    if not values.is_traced((units, belief.terms)):
+        with jax.ensure_compile_time_eval():
+            if _is_foreign(discerner.model, belief.terms):
+                raise ValueError(
+                    "belief comes from another discerner, whose units differ: start from prior(discerner)"
+                )
 
 
 def guarded(old: PyTree, new: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
@@ -121,14 +141,30 @@ def guarded(old: PyTree, new: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
 
 
 @jax.jit
+def _is_foreign(model: Model, terms: Array) -> Bool[Array, ""]:
+    return (terms != 0) & (terms != model.terms)
+
+
+def _owning(discerner: Discerner, belief: Belief) -> Discerner:
+    """The discerner, which guesses NaN if the belief is not its own."""
+    return discerner.replace(diverged=discerner.diverged | _is_foreign(discerner.model, belief.terms))
+
+
+def _after(discerner: Discerner, belief: Belief, state: Any, skipped: Array) -> Belief:
+    count = belief.skipped + jnp.minimum(skipped.sum(dtype=jnp.int32), loop.MAX_STEPS - belief.skipped)
+    new = _belief(discerner, state, count)
+    return new.replace(terms=jnp.where(belief.terms == 0, new.terms, belief.terms))
+
+
+@jax.jit
 def _observe(discerner: Discerner, belief: Belief, x: PyTree, y: Array) -> tuple[Belief, Info]:
     state, info = _advance(discerner, belief.state, x, y)
-    return _belief(discerner, state, belief.skipped + info.skipped.astype(jnp.int32)), info
+    return _after(_owning(discerner, belief), belief, state, info.skipped), info
 
 
 @jax.jit
 def _trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: Array) -> tuple[Belief, Trace]:
-    model, rule = discerner.model, discerner.rule
+    discerner, model, rule = _owning(discerner, belief), discerner.model, discerner.rule
 
     def step(carry: tuple[Any, Opinion], observation: tuple[PyTree, Array]) -> tuple[Any, Any]:
         state, info = _advance(discerner, carry[0], *observation)
@@ -137,7 +173,7 @@ def _trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: Array) -> tuple
 
     start = belief.state, rule.opinion(model, belief.state)
     (state, _), (opinions, info) = fusion.one_kernel(lambda start: lax.scan(step, start, (xs, ys)), start)
-    belief = _belief(discerner, state, belief.skipped + info.skipped.sum(dtype=jnp.int32))
+    belief = _after(discerner, belief, state, info.skipped)
     return belief, Trace(*jax.vmap(lambda opinion: _answer(discerner, opinion))(opinions), info)
 
 
@@ -162,4 +198,5 @@ def _answer(discerner: Discerner, opinion: Opinion) -> tuple[PyTree, PyTree, Arr
 
 
 def _belief(discerner: Discerner, state: Any, skipped: Array) -> Belief:
-    return Belief(*_answer(discerner, discerner.rule.opinion(discerner.model, state)), skipped, state)
+    model = discerner.model
+    return Belief(*_answer(discerner, discerner.rule.opinion(model, state)), skipped, state, model.terms)

@@ -12,7 +12,7 @@ from flax import traverse_util
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, values
 
 
 @jax.tree_util.register_pytree_node_class
@@ -66,20 +66,30 @@ class Family:
             wild = checked["outliers"], checked["outlier_noise"]
             if not checks.is_traced(wild) and wild[0] > 0 and not wild[1].any():
                 raise ValueError(f"outlier_noise must be above 0 when outliers is {self.outliers}, got 0")
-        self.__dict__.update(checked)
+        self.__dict__.update(
+            checked, _stay=None if checks.is_traced(self.dwell) else round(float(self.dwell))
+        )
 
-    def tree_flatten(self) -> tuple[list[Any], None]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)], None
+    def tree_flatten(self) -> tuple[list[Any], int | None]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)], self.stay
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: list[Any]) -> "Family":
+    def tree_unflatten(cls, stay: int | None, children: list[Any]) -> "Family":
         family = object.__new__(cls)  # JAX rebuilds pytrees around placeholders, which cannot be validated
         family.__dict__.update(zip((field.name for field in dataclasses.fields(cls)), children, strict=True))
+        family.__dict__.update(_stay=stay)
         return family
 
     def replace(self, **changes: Any) -> "Family":
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        family = dataclasses.replace(self, **changes)
+        family.__dict__.update(_stay=family.stay if "dwell" in changes else self.stay)
+        return family
+
+    @property
+    def stay(self) -> int | None:
+        """`dwell` as a Python integer, also under `jit`. It is None if it was traced from the start."""
+        return self.__dict__["_stay"]
 
     @property
     def pool(self) -> PyTree | None:
@@ -132,7 +142,11 @@ def pool(contexts: PyTree) -> Callable[[PRNGKeyArray], PyTree]:
     def is_numbers(x: Any) -> bool:  # a list of Python numbers is an array; any other list is structure
         return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
 
-    contexts = jax.tree.map(lambda x: jnp.asarray(x, float), contexts, is_leaf=is_numbers)
+    def column(x: Any) -> Array:
+        values.refuse_coarse("contexts", x)
+        return jnp.asarray(values.precise("contexts", x).value)
+
+    contexts = jax.tree.map(column, values.aligned({"contexts": contexts})["contexts"], is_leaf=is_numbers)
     lengths = {x.shape[:1] for x in jax.tree.leaves(contexts)}
     if len(lengths) != 1 or min(lengths) < (2,):
         shapes = jax.tree.map(jnp.shape, contexts)

@@ -13,7 +13,7 @@ from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.filtering import adaptation
-from jaxrl_tree.filtering.bank import Verdict
+from jaxrl_tree.filtering.bank import ERA, Verdict
 from jaxrl_tree.filtering.kalman import Scalar, student
 
 _OUTLIER_TAILS = 2.0  # heavier than a forecast's, so that a huge spike is never a jump
@@ -64,7 +64,7 @@ class Hypothesis(Struct):
         process_noise: the variance added at each observation while the context moves.
         sensor: the noise that it believes in.
         blur: the variance of a sphere that would leave the outputs as uncertain as P does.
-        age: observations used.
+        age: observations used, until there are too many to count.
     """
 
     posterior: Posterior
@@ -119,7 +119,7 @@ def update(
     was_wild = (last.outlier & ~shifted).astype(float)  # known only now that all is ordinary again
     sensor = Sensor(noise, old.sensor.outliers + _OUTLIER_RATE * (was_wild - old.sensor.outliers))
     blur = 0.8 * old.blur + 0.2 * projection.variance.sum() / (projection.sensitivity.sum() + 1e-6)
-    new = Hypothesis(posterior, trend, lasting, sensor, blur, old.age + 1)
+    new = Hypothesis(posterior, trend, lasting, sensor, blur, jnp.minimum(old.age, ERA) + 1)
 
     scales, rate = jnp.where(seen, odds.outlier_noise, 1), jnp.maximum(odds.outlier, old.sensor.outliers)
     wild = jnp.log(rate) + student(((e / scales) ** 2).sum(), scales, m, _OUTLIER_TAILS)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxrl_tree.context.discerner import Belief, Discerner
+from jaxrl_tree.context.discerner import Belief, Discerner, refuse_foreign
 from jaxrl_tree.context.learned_filter import FIRST_TAILS
 from jaxrl_tree.context.model import Guess, Model, Outputs
-from jaxrl_tree.core import linalg
+from jaxrl_tree.core import linalg, sharding
 from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, all_finite
 from jaxrl_tree.core.xla.compilation import quick_jit
@@ -71,6 +71,7 @@ class Memory(Struct):
         return (1 - self.unknown) * jnp.where(root, _BETWEEN, leaves)
 
 
+@sharding.local
 def remember(discerner: Discerner, contexts: PyTree) -> Discerner:
     """Add known contexts, stacked along the first axis of every leaf, to the memory."""
     memory, contexts = _memory(discerner), discerner.model.program.params.check("contexts", contexts, None)
@@ -80,6 +81,7 @@ def remember(discerner: Discerner, contexts: PyTree) -> Discerner:
 def consolidate(discerner: Discerner, belief: Belief) -> Discerner:
     """Keep what a belief has added to the memory, so that every later `prior` starts from it."""
     _memory(discerner)
+    refuse_foreign(discerner, belief)
     return _with(discerner, belief.state.memory)
 
 

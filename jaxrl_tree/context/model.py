@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxrl_tree.context.closure import name_constants
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.core import checks, device, linalg
+from jaxrl_tree.core import checks, device, linalg, sketch, values
 from jaxrl_tree.core.calibration import Calibration, root_mean_square
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.core.ravel import ravel, unravel
@@ -50,21 +50,18 @@ class Signature:
 
     def check(self, name: str, value: PyTree, *leading: int | None) -> PyTree:
         """`value` as arrays of this signature, after the `leading` axes. Nothing is broadcast."""
-        try:
-            parts = self.structure.flatten_up_to(value)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"{name} has structure {jax.tree.structure(value)}, expected {self.structure}"
-            ) from None
+        parts = values.parts(name, value, self.structure)
         named = jax.tree.leaves_with_path(self.like)
         arrays = []
         for part, (path, like) in zip(parts, named, strict=True):
             where = name + jax.tree_util.keystr(path)
+            if like.shape:
+                values.refuse_labelled(where, part, len(leading) + len(like.shape))
             array = checks.array(where, part, (*leading, *like.shape))
             if not jnp.issubdtype(like.dtype, jnp.floating):
-                array = jnp.asarray(part)
-                if jnp.issubdtype(array.dtype, jnp.floating):
-                    raise ValueError(f"{where} is {array.dtype}, expected {like.dtype}")
+                array = values.whole(where, part, like.dtype)
+            elif leading:
+                values.refuse_coarse(where, part)
             leading = array.shape[: len(leading)]
             arrays.append(array.astype(like.dtype))
         return self.structure.unflatten(arrays)
@@ -109,6 +106,11 @@ class Model(Struct):
     input_centre: Float[Array, " k"]
     input_scale: Float[Array, " k"]
     batched: bool = static(default=False)
+
+    @property
+    def terms(self) -> UInt32[Array, ""]:
+        """A hash of the units that give p its meaning. It is never 0."""
+        return sketch.digest(jnp.concatenate([self.centre, self.scale])) | jnp.uint32(1)
 
     def params(self, p: Float[Array, "*batch n"]) -> PyTree:
         """A guess as the user's pytree."""

@@ -14,11 +14,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.family import Family
 from jaxrl_tree.context.model import MAX_PARAMS, Signature
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, sketch, values
 from jaxrl_tree.core.ravel import ravel, unravel
 
 Function = Callable[[PyTree, PyTree], Any]
 
+_WILD = 30.0  # a reading this many median deviations from its unit's median may be wild
 _DWELL = 10_000  # a unit is taken to stay itself; a change is still noticed, on somewhat more evidence
 
 
@@ -33,6 +34,7 @@ class Population:
         mean: of the prior.
         covariance: of the prior, over the parameters' leaves laid end to end.
         noise: the standard deviation of each output about its unit's fit.
+        wild: for each unit that had any, how many of its readings were set aside as wild.
     """
 
     family: Family
@@ -41,6 +43,7 @@ class Population:
     mean: PyTree
     covariance: Float[Array, "n n"]
     noise: Array
+    wild: dict[Hashable, int]
 
 
 def from_recordings(
@@ -67,7 +70,7 @@ def from_recordings(
     if not isinstance(recordings, Mapping) or len(recordings) < 2:
         got = len(recordings) if isinstance(recordings, Mapping) else f"a {type(recordings).__name__}"
         raise ValueError(f"recordings must map the names of at least 2 units to (xs, ys), got {got}")
-    guess = _arrays("guess", guess, float)
+    guess = jax.tree.map(lambda x: jnp.asarray(values.precise("guess", x).value), guess, is_leaf=_is_list)
     signature, start = Signature.of(guess), np.asarray(ravel(guess), float)
     size = checks.integer("the number of parameters", len(start), 1, MAX_PARAMS)
     units = _tables(model, guess, recordings, size)
@@ -78,6 +81,8 @@ def from_recordings(
     fitters = {name: _Fit(function, signature, x, y, f"unit {name!r}") for name, (x, y) in units.items()}
     for fit in fitters.values():
         fit.check(start, "guess")
+    wild = {name: count for name, fit in fitters.items() if (count := fit.set_aside(start))}
+    ys = np.concatenate([fit.ys for fit in fitters.values()])
     spread = np.nanstd(ys, 0)
     noise = np.where(spread > 0, spread, 1)
     pooled = _Fit(function, signature, xs, ys, "all units together").solve([start], noise)
@@ -98,8 +103,8 @@ def from_recordings(
     table = np.stack(list(fits.values()))
     mean, covariance = table.mean(0), _covariance(table)
     scale = np.sqrt(np.diag(covariance)) + 1e-100
-    values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
-    root = scale[:, None] * vectors * np.sqrt(np.maximum(values, 0))
+    variances, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
+    root = scale[:, None] * vectors * np.sqrt(np.maximum(variances, 0))
     rows = jax.tree.map(jnp.asarray, (xs, np.cumsum(lengths) - lengths, lengths))
     family = Family(
         function,
@@ -109,7 +114,9 @@ def from_recordings(
         sample=Partial(_replay, function, *rows, jnp.asarray(noise)),
     )
     fitted = {name: nested(fit) for name, fit in fits.items()}
-    return Population(family, fitted, nested(pooled), nested(mean), jnp.asarray(covariance), family.noise)
+    return Population(
+        family, fitted, nested(pooled), nested(mean), jnp.asarray(covariance), family.noise, wild
+    )
 
 
 def _covariance(table: np.ndarray) -> np.ndarray:
@@ -134,20 +141,50 @@ def _replay(
     params: PyTree,
     age: Int[Array, ""],
 ) -> tuple[PyTree, Array]:
-    """The input of some unit at this age, and a reading of the model there."""
-    unit_key, noise_key = jax.random.split(key)
-    unit = jax.random.randint(unit_key, (), 0, len(firsts))
+    """The input at this age of the unit that the context stands for, and a reading of the model there."""
+    unit = sketch.digest(ravel(params)) % len(firsts)
     x = jax.tree.map(lambda column: column[firsts[unit] + age % lengths[unit]], xs)
-    return x, model(params, x) + noise * jax.random.normal(noise_key, noise.shape)
+    return x, model(params, x) + noise * jax.random.normal(key, noise.shape)
 
 
-def _arrays(name: str, tree: PyTree, dtype: Any = None) -> PyTree:
-    """Lists and pandas columns as arrays; dicts and tuples keep their structure."""
-    try:
-        arrays = jax.tree.map(lambda x: np.asarray(x, dtype), tree, is_leaf=lambda x: isinstance(x, list))
-        return jax.tree.map(jnp.asarray, arrays)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold arrays of numbers: {error}") from None
+def _is_list(x: Any) -> bool:
+    """Lists are arrays here; dicts and tuples keep their structure."""
+    return isinstance(x, list)
+
+
+def _columns(name: Hashable, recording: Any, first: Any) -> tuple[PyTree, np.ndarray]:
+    """A unit's inputs and readings in float64. The columns of a frame take the order of the first unit's."""
+    if not isinstance(recording, tuple | list) or len(recording) != 2:
+        raise ValueError(f"unit {name!r} must be a pair (xs, ys), got a {type(recording).__name__}")
+
+    def convert(where: str, tree: PyTree, model: PyTree) -> PyTree:
+        if values.is_pandas(tree) and values.is_pandas(model) and tree.ndim == model.ndim == 2:
+            if sorted(map(str, tree)) != sorted(map(str, model)):
+                raise ValueError(
+                    f"{where} has the columns {list(tree)}, but the first unit has {list(model)}"
+                )
+            tree = tree[list(model)]
+        return jax.tree.map(functools.partial(values.exact, where), tree, is_leaf=_is_list)
+
+    named = values.aligned({f"xs of unit {name!r}": recording[0], f"ys of unit {name!r}": recording[1]})
+    xs, ys = (convert(*pair, model) for pair, model in zip(named.items(), first, strict=True))
+    for where, tree in zip(named, (xs, ys), strict=True):
+        jax.tree.map(lambda x, where=where: values.refuse_coarse(where, np.atleast_1d(x)), tree)
+    return xs, np.asarray(ys)
+
+
+def _dtypes(recordings: Mapping[Hashable, Any]) -> list[Any]:
+    """For each input. Flags and integers may be indices, and stay so unless any is missing or too wide."""
+
+    def dtype(*columns: Any) -> Any:
+        given, table = [np.asarray(x).dtype for x in columns], [values.exact("xs", x) for x in columns]
+        if any(each.kind not in "biu" for each in given):
+            return values.precision()
+        narrow = jax.dtypes.canonicalize_dtype(np.result_type(*given))
+        with np.errstate(invalid="ignore"):
+            return narrow if all((x.astype(narrow) == x).all() for x in table) else values.precision()
+
+    return list(map(dtype, *(jax.tree.leaves(xs, _is_list) for xs, _ in recordings.values())))
 
 
 def _tables(
@@ -155,11 +192,11 @@ def _tables(
 ) -> dict[Hashable, Any]:
     """Each unit's usable rows, checked against the model and against the other units."""
     units: dict[Hashable, Any] = {}
-    for name, recording in recordings.items():
-        if not isinstance(recording, tuple | list) or len(recording) != 2:
-            raise ValueError(f"unit {name!r} must be a pair (xs, ys), got a {type(recording).__name__}")
-        xs = jax.device_get(_arrays(f"xs of unit {name!r}", recording[0]))
-        ys = np.asarray(_arrays(f"ys of unit {name!r}", recording[1], float), float)
+    columns = {
+        name: _columns(name, each, next(iter(recordings.values()))) for name, each in recordings.items()
+    }
+    dtypes = _dtypes(recordings)
+    for name, (xs, ys) in columns.items():
         if not ys.ndim or any(x.shape[:1] != ys.shape[:1] for x in jax.tree.leaves(xs)):
             shapes = jax.tree.map(np.shape, xs)
             raise ValueError(
@@ -177,6 +214,9 @@ def _tables(
         row = jax.tree.map(lambda x: x.shape[1:], xs)
         if row != (expected := jax.tree.map(lambda x: x.shape[1:], next(iter(units.values()))[0])):
             raise ValueError(f"unit {name!r} has inputs of shape {row}, but the first unit has {expected}")
+        leaves, structure = jax.tree.flatten(units[name][0])
+        xs = jax.tree.unflatten(structure, [x.astype(dtype) for x, dtype in zip(leaves, dtypes, strict=True)])
+        units[name] = xs, units[name][1]
         output = jax.eval_shape(model, guess, jax.tree.map(lambda x: x[0], xs))
         if ys.shape[1:] != output.shape:
             raise ValueError(
@@ -223,9 +263,36 @@ class _Fit:
                 f"the fit of {self.name} failed: the model or its slope is not finite at the {where}"
             )
 
+    def set_aside(self, start: np.ndarray) -> int:
+        """Take out readings far from the unit's others and from a fit that ignores them; count them."""
+        gaps = np.abs(self.ys - np.ma.median(np.ma.masked_invalid(self.ys), 0))
+        usual = np.ma.filled(np.ma.median(np.ma.masked_where(~(gaps > 0), gaps), 0), np.inf)
+        suspect = np.ma.filled(gaps > _WILD * usual, False)
+        if not suspect.any() or (self.seen & ~suspect).sum() <= 2 * len(start):
+            return 0
+        seen, self.seen = self.seen, self.seen & ~suspect
+        flat, self.seen = self.solve([start], np.where(usual < np.inf, usual, 1)), seen
+        # A peak is far from the others too, but a fit to those foresees a good part of it.
+        wild = suspect & (np.abs(self.residuals(flat)) > 0.95 * np.ma.filled(gaps, 0))
+        self.ys, self.seen = np.where(wild, np.nan, self.ys), seen & ~wild
+        return int(wild.sum())
+
+    def _approach(self, flat: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Gauss-Newton steps while each cuts the error tenfold. From afar, rounding swallows SciPy's."""
+        error = (self.residuals(flat) / noise)[self.seen]
+        while np.isfinite(jacobian := self.jacobian(flat, noise)).all():
+            trial = flat - np.linalg.lstsq(jacobian, error)[0]
+            if (
+                not np.linalg.norm(after := (self.residuals(trial) / noise)[self.seen])
+                < np.linalg.norm(error) / 10
+            ):
+                break
+            flat, error = trial, after
+        return flat
+
     def solve(self, starts: list[np.ndarray], noise: np.ndarray) -> np.ndarray:
         """The fit from the first start that converges."""
-        for start in starts:
+        for start in (self._approach(each, noise) for each in starts):
             try:
                 # The unknown is the move from the start, so that no tolerance depends on an offset.
                 result = scipy.optimize.least_squares(

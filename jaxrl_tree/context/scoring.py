@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.discerner import Belief, Discerner, prior, track
 from jaxrl_tree.context.family import Family
-from jaxrl_tree.core import checks, linalg
+from jaxrl_tree.core import checks, linalg, sharding
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.core.xla.compilation import quick_jit
 
+MAX_OBSERVATIONS = 2**25  # in one exam
 _PROBES = 64
 
 
@@ -70,10 +71,26 @@ class Score(Struct):
         return self.errors[..., self.errors.shape[-1] * 4 // 5 :].mean((-1, -2))
 
 
-@functools.partial(quick_jit, static_argnames=("jumps", "dwell"))
-def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int = 100) -> Exam:
-    """Draw `jumps` + 1 contexts of `dwell` observations each. None comes twice running, if possible."""
-    count, dwell = checks.integer("jumps", jumps) + 1, checks.integer("dwell", dwell, 2)
+@sharding.local
+def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int | None = None) -> Exam:
+    """Draw `jumps` + 1 contexts of `dwell` observations each: by default, the family's own.
+
+    No context comes twice running, if possible.
+    """
+    if dwell is None and family.stay is None:
+        raise ValueError("the family's dwell is traced, and cannot set the length of an exam: pass dwell=")
+    dwell = checks.integer("dwell", family.stay if dwell is None else dwell, 2)
+    count = checks.integer("jumps", jumps) + 1
+    if count * dwell > MAX_OBSERVATIONS:
+        raise ValueError(
+            f"{count} contexts with a dwell of {dwell:,} are more than {MAX_OBSERVATIONS:,} observations: "
+            "pass fewer jumps or a shorter dwell="
+        )
+    return _exam(key, family, count, dwell)
+
+
+@functools.partial(quick_jit, static_argnums=(2, 3))
+def _exam(key: PRNGKeyArray, family: Family, count: int, dwell: int) -> Exam:
     context_key, read_key = jax.random.split(key)
     drawn = jax.vmap(jax.vmap(family.context))(jax.random.split(context_key, (count, 8)))
 
@@ -98,6 +115,7 @@ def exam(key: PRNGKeyArray, family: Family, jumps: int = 10, dwell: int = 100) -
     return Exam(params, xs, ys, jax.tree.map(lambda a: a[length:], rows[1]), dwell)
 
 
+@sharding.local
 @jax.jit
 def score(family: Family, stream: Exam, guesses: PyTree) -> Score:
     """Compare the guesses that `track` made on a stream with the truth."""
@@ -115,7 +133,7 @@ def evaluate(
     key: PRNGKeyArray,
     family: Family,
     jumps: int = 40,
-    dwell: int = 100,
+    dwell: int | None = None,
     belief: Belief | None = None,
 ) -> Score:
     """`exam`, `track` from `belief` (by default the prior), and `score`."""

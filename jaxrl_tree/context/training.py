@@ -15,15 +15,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxrl_tree import dhp
 from jaxrl_tree.context.config import Config
 from jaxrl_tree.context.discerner import Discerner
-from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.family import Family, pool
 from jaxrl_tree.context.model import Model, Outputs, measure
-from jaxrl_tree.core import checks, loop
+from jaxrl_tree.context.scoring import exam
+from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla.compilation import quick_jit
 from jaxrl_tree.dhp.trainer import Supervision, refuse_diverged
 
 _INIT, _UPDATE = 0, 1
+_TRIALS = 64  # contexts in which a failed model is examined
 _TINY = 1e-4  # a squared error below this is not worth a gradient
 _USELESS = 2.5  # the mean context has an error of 1, and a random one of 2
 
@@ -92,6 +94,7 @@ class Progress(Struct):
     skipped: Bool[Array, ""]
 
 
+@sharding.local
 def init(config: Config, key: PRNGKeyArray, family: Family) -> State:
     """Measure the family's scales, fill the memory and draw the first weights."""
     state, flat = _init(config, key, family)
@@ -110,6 +113,14 @@ def init(config: Config, key: PRNGKeyArray, family: Family) -> State:
 def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Bool[Array, ""]]:
     keys = jax.random.split(loop.stream(key, _INIT, 0), 4)
     model, survey = measure(family, keys[0])
+    seed = jax.random.key_data(keys[3])[0]
+    if config.contexts is not None:  # neither the rule's memory nor the first streams may show any other
+        numbers = jnp.arange(min(config.contexts, len(survey.contexts)), dtype=jnp.uint32)
+        allowed = jax.vmap(functools.partial(_numbered, family, seed))(numbers)
+        family = family.replace(params=pool(allowed))
+        survey = survey.replace(
+            contexts=jnp.resize(jax.vmap(model.standardise)(allowed), survey.contexts.shape)
+        )
     rule = config.rule.init(keys[1], family, model, survey)
     x = jax.tree.map(lambda a: a[0], survey.xs)
     flat = ~(survey.effect > 0).any()
@@ -125,10 +136,10 @@ def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Boo
     # One vector for each network: an optimiser takes far longer to compile over many small leaves.
     critic = config.critic_optimiser.init(ravel(_critic(config, model, keys[2])[1]))
     actor = config.actor_optimiser.init(ravel(rule.weights))
-    seed = jax.random.key_data(keys[3])[0]
     return State(Discerner(model, rule, flat), actor, critic, streams, seed, jnp.ones(())), flat
 
 
+@sharding.local
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> tuple[State, Progress]:
     """Advance every stream by `lookahead` observations, and take one step of descent for each network."""
@@ -209,6 +220,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     return State(discerner, actor, done.critic, streams, state.seed, running), info
 
 
+@sharding.local
 def run(
     config: Config,
     state: State,
@@ -227,7 +239,7 @@ def run(
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, family, num_steps, record, progress)
-    refuse_diverged(state, symptom, state, history)
+    refuse_diverged(state, functools.partial(symptom, key, family), state, history)
     return state, history
 
 
@@ -250,12 +262,21 @@ def update_key(key: PRNGKeyArray, state: State) -> PRNGKeyArray:
     return loop.stream(key, _UPDATE, state.step)
 
 
-def symptom(state: State) -> str:
+def symptom(key: PRNGKeyArray, family: Family, state: State) -> str:
     """What is wrong with a learner that has diverged, and what to try."""
-    return (
-        f"the error is {state.error:.3g} times that of the mean context. Try lower rates, and check that the "
-        "model and its derivatives are finite around the family's contexts."
-    )
+    model, stream = state.discerner.model.replace(batched=True), exam(key, family, _TRIALS, 2)
+    # Guesses start at the mean context, and pass through the others.
+    true = jax.vmap(model.standardise)(stream.params)
+    for where, guesses in ("contexts", true), ("mean context", 0 * true):
+        parts = jax.vmap(model.linearise, (0, 0, None))(guesses, stream.xs, model.unit > 0)
+        for what, part in zip(("output", "derivative"), parts, strict=True):
+            if (bad := ~jnp.isfinite(part).reshape(len(part), -1).all(1)).any():
+                x = jax.tree.map(lambda a, bad=bad: a[bad.argmax()].tolist(), stream.xs)
+                return (
+                    f"the model's {what} is not finite for {bad.mean():.0%} of the inputs in the family's "
+                    f"{where}, such as {x}. Look for a norm, a root or a logarithm at 0 or below."
+                )
+    return f"the error is {state.error:.3g} times that of the mean context. Try lower rates."
 
 
 @functools.partial(quick_jit, static_argnums=(4, 5, 6))
@@ -284,15 +305,19 @@ def _critic(config: Config, model: Model, key: PRNGKeyArray) -> tuple[dhp.MLP, P
     return network, network.init(key, jnp.zeros(network.outputs + len(model.input_centre) + 1))
 
 
+def _numbered(family: Family, seed: Array, number: Array) -> PyTree:
+    """One of the contexts to which `Config.contexts` limits training."""
+    return family.context(jax.random.key(seed + number))
+
+
 def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream: Stream) -> tuple:
     """A stream's context and age, whether it jumps, and its next inputs, readings and noise-free outputs."""
     keys = jax.random.split(key, config.lookahead + 2)
 
     def context(key: PRNGKeyArray) -> PyTree:
-        if config.contexts is not None:
-            index = jax.random.bits(key, dtype=jnp.uint32) % config.contexts
-            key = jax.random.key(seed + index)
-        return family.context(key)
+        if config.contexts is None:
+            return family.context(key)
+        return _numbered(family, seed, jax.random.bits(key, dtype=jnp.uint32) % config.contexts)
 
     def read(key: PRNGKeyArray, age: Array) -> tuple[PyTree, Outputs, Outputs]:
         params = family.drifted(ends[0], ends[1], age)

@@ -7,12 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.pytree import Struct, put
+from jaxrl_tree.core.values import Precise
 
 WINDOW = 32
 LARGEST = 1e30  # leaves room to add and subtract in float32
 _WATCH = 64  # windows that must bear a coordinate's units out before they are final
 _TRIM = 3  # this many spikes in a window do no harm
+_ABSENT = -2 * LARGEST  # stands in a window for a missing value
+_OFFSET = 1024  # a centre this many spreads from the origin costs digits, so the origin moves there
 
 
 class Calibration(Struct):
@@ -49,11 +52,14 @@ class Calibrator(Calibration):
     of those gives new units. Units that are too fine do no harm, and are kept.
 
     Attributes:
+        origin: taken off every value before it is rounded, so that an offset costs no digits. `centre` and
+            `window` are measured from it.
         window: the latest values, while any coordinate is watched.
         filled: how many of them are new.
         support: the windows that have borne the units out, less those that were far finer.
     """
 
+    origin: Float[Array, " n"]
     window: Float[Array, "window n"]
     filled: Int[Array, ""]
     support: Int[Array, " n"]
@@ -62,6 +68,7 @@ class Calibrator(Calibration):
     def blank(cls, size: int) -> Self:
         """Before any value."""
         return cls(
+            jnp.zeros(size),
             jnp.zeros(size),
             jnp.zeros(size),
             jnp.zeros((WINDOW, size)),
@@ -79,6 +86,10 @@ class Calibrator(Calibration):
         """Whether any coordinate's units are not final."""
         return (self.support < _WATCH).any()
 
+    def relative(self, value: Precise) -> Float[Array, " n"]:
+        """A value as the other methods take it."""
+        return (value.value - self.origin) + value.remainder
+
     def forget(self, condition: Bool[Array, ""]) -> Self:
         """Wait for new units, if `condition`."""
         return self.replace(
@@ -86,9 +97,9 @@ class Calibrator(Calibration):
         )
 
     def collect(self, value: Float[Array, " n"]) -> Self:
-        """With one more value in the window."""
-        value = jnp.clip(value, -LARGEST, LARGEST)
-        window = lax.dynamic_update_index_in_dim(self.window, value, self.filled, 0)
+        """With one more value in the window. Coordinates that are not finite are missing."""
+        value = jnp.where(jnp.isfinite(value), jnp.clip(value, -LARGEST, LARGEST), _ABSENT)
+        window = put(self.window, self.filled, value)
         return self.replace(window=window, filled=self.filled + 1)
 
     def measure(self, finer: float, *, near_top: bool = False) -> Self:
@@ -98,13 +109,22 @@ class Calibrator(Calibration):
             finer: a window is far finer if its winsorised spread is below this share of the unit.
             near_top: centre near the window's highest values, and not on its mean.
         """
-        centre, spread = _winsorised_moments(self.window)
-        centre = _ranked(self.window, WINDOW - 1 - _TRIM) if near_top else centre
+        present = self.window > _ABSENT
+        count = present.sum(0)
+        median = jnp.where(count > 0, _ranked(self.window, WINDOW - count + count // 2), 0)
+        window = jnp.where(present, self.window, median[None])
+        centre, spread = _winsorised_moments(window, median)
+        spread *= jnp.sqrt(WINDOW / jnp.maximum(count, 1).astype(float))
+        centre = _ranked(window, WINDOW - 1 - _TRIM) if near_top else centre
         votes = (spread > 0) & (self.support < _WATCH)
         support = self.support + jnp.where(votes, jnp.where(spread < finer * self.spread, -1, 1), 0)
         new = (self.spread == 0) | (support < 0)
+        # In float32 at any precision, so that a file means the same at both.
+        moved = (self.origin + median).astype(jnp.float32).astype(float)
+        origin = jnp.where(new & (jnp.abs(median) > _OFFSET * spread), moved, self.origin)
         return self.replace(
-            centre=jnp.where(new, centre, self.centre),
+            origin=origin,
+            centre=jnp.where(new, centre - (origin - self.origin), self.centre),
             spread=jnp.where(new, spread, self.spread),
             filled=jnp.zeros_like(self.filled),
             support=jnp.where(new, votes, support).astype(jnp.int32),
@@ -132,14 +152,13 @@ def _ratio(a: Array, b: Array) -> Array:
     return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
 
 
-def _ranked(values: Float[Array, "m n"], rank: int) -> Float[Array, " n"]:
+def _ranked(values: Float[Array, "m n"], rank: int | Int[Array, " n"]) -> Float[Array, " n"]:
     """`sort(values, 0)[rank]`, by counting: a sort would keep the loop from being one kernel."""
     smaller = lax.map(lambda row: (values < row[None]).sum(0), values)
-    return jnp.where(smaller <= rank, values, -jnp.inf).max(0)
+    return jnp.where(smaller <= jnp.reshape(rank, (1, -1)), values, -jnp.inf).max(0)
 
 
-def _winsorised_moments(values: Float[Array, "m n"]) -> tuple[Array, Array]:
-    median = _ranked(values, WINDOW // 2)
+def _winsorised_moments(values: Float[Array, "m n"], median: Float[Array, " n"]) -> tuple[Array, Array]:
     size = jnp.abs(values - median[None])
     varies = size > 4 * jnp.finfo(values.dtype).eps * jnp.abs(median[None])  # by more than rounding
     # A rare event, such as one hit among misses, is all the variation there is, and must survive trimming.

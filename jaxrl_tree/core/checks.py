@@ -11,21 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxrl_tree.core import values
+from jaxrl_tree.core.values import Precise, is_traced
 
-def is_traced(value: Any) -> bool:
-    """Whether any leaf is known by shape only, as under `jit` or `vmap`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+Shape = tuple[int | None, ...]
+
+_LEVELS = 256  # the fewest floats between two bounds
 
 
-def array(name: str, value: Any, shape: tuple[int | None, ...]) -> Array:
-    """`value` as a float array of exactly this shape (None admits any length). Nothing is broadcast."""
-    try:
-        out = jnp.asarray(value if is_traced(value) else np.asarray(value, float), float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of numbers: {error}") from None
-    if out.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, out.shape, strict=True)):
-        raise ValueError(f"{name} has shape {out.shape}, expected {str(shape).replace('None', 'n')}")
+def precise(name: str, value: Any, shape: Shape) -> Precise:
+    """`value` as floats of exactly this shape (None admits any length). Nothing is broadcast."""
+    out = values.precise(name, value)
+    if len(found := out.value.shape) != len(shape) or any(
+        n not in (None, m) for n, m in zip(shape, found, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {found}, expected {str(shape).replace('None', 'n')}")
     return out
+
+
+def array(name: str, value: Any, shape: Shape) -> Array:
+    """`precise`, rounded to the precision in use."""
+    return jnp.asarray(precise(name, value, shape).value)
 
 
 def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
@@ -67,6 +73,11 @@ def bounds(low: Any, high: Any, size: int | None = None) -> tuple[Array, Array]:
         )
         if (a >= b).any():
             raise ValueError(f"low must be below high in every dimension, got low={lower} and high={upper}")
+        if (b / 2 - a / 2 < _LEVELS / 2 * np.spacing(np.maximum(abs(a), abs(b)))).any():
+            raise ValueError(
+                f"low and high are too close for {a.dtype} at their size, got {low} and {high}: "
+                "let the response be the offset from low"
+            )
         return jnp.asarray(a), jnp.asarray(b)
 
 

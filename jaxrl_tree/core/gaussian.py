@@ -8,6 +8,7 @@ covariances, which float32 does not survive.
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxrl_tree.core import linalg
@@ -27,7 +28,7 @@ class Gaussian(Struct):
 
     def whiten(self, point: Float[Array, " d"]) -> Float[Array, "*batch d"]:
         """The standard normal draw that gives `point`."""
-        return linalg.solve_lower(self.factor, point - self.mean)
+        return linalg.solve_lower(self.factor, lax.broadcast_to_rank(point, self.mean.ndim) - self.mean)
 
     def sample(self, noise: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
         """The point that a standard normal draw gives."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -37,6 +38,25 @@ def take(x: Array, index: Any, axis: int) -> Array:
     if isinstance(index, int):
         return lax.index_in_dim(x, index, axis % x.ndim, keepdims=False)
     return lax.dynamic_index_in_dim(x, index, axis % x.ndim, keepdims=False, allow_negative_indices=False)
+
+
+def overwrite(x: Array, block: Array, *corner: Any) -> Array:
+    """x with a block written at leading indices known to be in range."""
+    block = jnp.asarray(block, x.dtype)
+    if jax.typeof(x).sharding.mesh != jax.typeof(block).sharding.mesh:
+        x, block = _off_mesh(x), _off_mesh(block)
+    indices = [jnp.asarray(i, jnp.int32) for i in (*corner, *[0] * (x.ndim - len(corner)))]
+    return lax.dynamic_update_slice(x, block, indices, allow_negative_indices=False)
+
+
+def _off_mesh(x: Array) -> Array:
+    """x with the type of a constant. A value that a task closes over can name a mesh: see `sharding`."""
+    return lax.switch(1, [lambda: jnp.zeros(x.shape, x.dtype), lambda: x])  # the first branch sets the type
+
+
+def _indices(shape: tuple[int, ...]) -> Array:
+    """Those of the last axis, at this rank."""
+    return lax.broadcast_to_rank(jnp.arange(shape[-1]), len(shape))
 
 
 def dot(a: Vector, b: Vector) -> Float[Array, "*batch"]:
@@ -78,11 +98,12 @@ def diagonal(a: Matrix) -> Vector:
 
 def solve_lower(factor: Matrix, b: Vector) -> Vector:
     """L^-1 b, by forward substitution."""
+    factor = lax.broadcast_to_rank(factor, max(factor.ndim, b.ndim + 1))
     n, pivots = factor.shape[-1], diagonal(factor)
 
     def eliminate(j: Any, b: Array) -> Array:
         solved = (take(b, j, -1) / take(pivots, j, -1))[..., None]
-        return jnp.where(jnp.arange(n) > j, b - take(factor, j, -1) * solved, b)
+        return jnp.where(_indices(b.shape) > j, b - take(factor, j, -1) * solved, b)
 
     b = jnp.broadcast_to(b, jnp.broadcast_shapes(b.shape, pivots.shape))
     return repeat(n - 1, eliminate, b) / pivots
@@ -90,15 +111,19 @@ def solve_lower(factor: Matrix, b: Vector) -> Vector:
 
 def cholesky(covariance: Matrix, floor: Array | float = 0.0) -> Matrix:
     """The lower factor, with every pivot (a conditional standard deviation) at least `floor`."""
-    rows = jnp.arange(covariance.shape[-1])
+    rows = _indices(covariance.shape[:-1])
 
     def eliminate(j: Any, work: Array) -> Array:
         column = take(work, j, -1)
         pivot = jnp.sqrt(jnp.maximum(take(column, j, -1), floor**2))[..., None]
         below = jnp.where(rows > j, column / pivot, 0)
-        return jnp.where(rows == j, jnp.where(rows == j, pivot, below)[..., None], work - outer(below, below))
+        return jnp.where(
+            (rows == j)[..., None, :],
+            jnp.where(rows == j, pivot, below)[..., None],
+            work - outer(below, below),
+        )
 
-    return repeat(len(rows), eliminate, covariance)
+    return repeat(rows.shape[-1], eliminate, covariance)
 
 
 def floor_pivots(factor: Float[Array, "n n"], least: Float[Array, "*#n"]) -> Float[Array, "n n"]:
@@ -113,12 +138,12 @@ def rank_one_factor(v: Vector, weight: Array | float) -> Matrix:
 
     L K is then the factor of L L' + weight (L v)(L v)', so a covariance is never formed or refactored.
     """
-    rows = jnp.arange(v.shape[-1])
-    below = rows[:, None] > rows
-    scaled = jnp.asarray(weight)[..., None] * v
+    rows = _indices((*v.shape, v.shape[-1]))
+    below = rows.mT > rows
+    scaled = jnp.broadcast_to(jnp.asarray(weight)[..., None], v.shape) * v
     before = 1 + jnp.where(below, (scaled * v)[..., None, :], 0).sum(-1)
     after = before + scaled * v
-    pivots = jnp.where(rows[:, None] == rows, jnp.sqrt(after / before)[..., None, :], 0)
+    pivots = jnp.where(rows.mT == rows, jnp.sqrt(after / before)[..., None, :], 0)
     return jnp.where(below, outer(v, scaled * lax.rsqrt(before * after)), pivots)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +13,14 @@ from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from jaxrl_tree.core import checks
-from jaxrl_tree.core.pytree import Struct
+from jaxrl_tree.core.pytree import Struct, put
 from jaxrl_tree.core.xla import fusion
 
 State = TypeVar("State")
 Row = TypeVar("Row", bound=Struct)
 
 MAX_STEPS = 2**31 - 1  # counters are 32-bit integers
+MAX_HISTORY = 2**34  # bytes
 _PROGRESS_UPDATES = 25
 
 
@@ -77,6 +79,11 @@ def scan(
     step = jax.jit(step)  # so that it is traced once
     row = record.keep(jax.eval_shape(step, state)[1])
     rows = -(-num_steps // record.every)
+    if (size := rows * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(row))) > MAX_HISTORY:
+        raise ValueError(
+            f"the history of {num_steps:,} steps needs {size / 2**30:.0f} GiB, and the limit is "
+            f"{MAX_HISTORY // 2**30} GiB: keep less of it, as with record=Record(every=1000, mean=True)"
+        )
 
     def blank(*leading: int) -> Row:
         return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), float if record.mean else x.dtype), row)
@@ -88,11 +95,11 @@ def scan(
         if record.mean:
             row, sums = _block_mean(row, sums, lax.rem(i, record.every))
         at = lax.div(i, record.every)
-        history = jax.tree.map(lambda h, x: lax.dynamic_update_index_in_dim(h, x, at, 0), history, row)
+        history = put(history, at, row)
         return state, history, sums
 
     def span(carry: Any, start: Any = 0, stop: Any = num_steps) -> Any:
-        return lax.fori_loop(start, stop, lambda i, carry: body(i.astype(int), carry), carry)
+        return lax.fori_loop(start, stop, lambda i, carry: body(jnp.asarray(i, int), carry), carry)
 
     advance = functools.partial(fusion.one_kernel, span) if fuse else span
     carry = state, blank(rows), (blank(), blank()) if record.mean else None
@@ -114,20 +121,23 @@ def _with_progress(advance: Callable[..., Any], carry: Any, num_steps: int) -> A
     """Run in chunks and report between them. The count is never batched, so `vmap` shows one bar."""
     size = -(-num_steps // _PROGRESS_UPDATES)
     bars: list[tqdm] = []
+    lock = threading.Lock()
 
     def show(done: Array) -> None:
-        if not bars:
-            bars.append(tqdm(total=num_steps, unit="step"))
-        bars[0].update(int(done) - bars[0].n)
-        if done == num_steps:
-            bars.pop().close()
+        """Each device reports for itself, in any order. The bar follows the fastest."""
+        with lock:
+            if not bars and done == 0:
+                bars.append(tqdm(total=num_steps, unit="step"))
+            if bars:
+                bars[0].update(max(int(done) - bars[0].n, 0))
+            if bars and done == num_steps:
+                bars.pop().close()
 
     def chunk(i: Array, carry: Any) -> Any:
-        start = i * size
+        start = jnp.minimum(i, num_steps // size) * size + (i > num_steps // size) * (num_steps % size)
         stop = start + jnp.minimum(size, num_steps - start)
-        jax.debug.callback(show, start, ordered=True)
+        jax.debug.callback(show, start)
         return advance(carry, start, stop)
 
-    carry = lax.fori_loop(0, -(-num_steps // size), chunk, carry)
-    jax.debug.callback(show, num_steps, ordered=True)
-    return carry
+    # A last chunk of no steps reports the end. Outside the loop, nothing would make that report wait.
+    return lax.fori_loop(0, -(-num_steps // size) + 1, chunk, carry)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxrl_tree.core import linalg
@@ -67,10 +66,28 @@ def take(stacked: T, index: ArrayLike) -> T:
 
 def put(stacked: T, index: ArrayLike, one: T) -> T:
     """`leaf.at[index].set(...)` of every leaf, likewise."""
-    update = functools.partial(
-        lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False
+    return jax.tree.map(lambda x, new: linalg.overwrite(x, jnp.asarray(new)[None], index), stacked, one)
+
+
+def hoist(
+    function: Callable[..., Any], *arguments: Any, shapes: Any = None
+) -> tuple[functools.partial[list[Any]], list[Any], Any]:
+    """A call as a traced function of flat operands, those operands, and the structure of its result.
+
+    The operands begin with whatever `function` closes over, vmapped values too. It is traced for the
+    arguments, or for `shapes` in their place.
+    """
+    program, results = jax.make_jaxpr(function, return_shape=True)(*(arguments if shapes is None else shapes))
+    operands = [*program.consts, *jax.tree.leaves(arguments)]
+    return (
+        functools.partial(_evaluate, program.jaxpr, len(program.consts)),
+        operands,
+        jax.tree.structure(results),
     )
-    return jax.tree.map(lambda x, new: update(x, jnp.asarray(new, x.dtype)), stacked, one)
+
+
+def _evaluate(jaxpr: Any, split: int, *operands: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, list(operands[:split]), *operands[split:])
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:

@@ -17,9 +17,13 @@ def empty() -> Sketch:
 
 def of(vector: Float[Array, " n"]) -> Sketch:
     """The sketch of one vector: uniform hashes. The sketch of a union is the `minimum` of its parts'."""
+    return (_mix(digest(vector) + _salts(SIZE)) >> 8).astype(float) / 2**24
+
+
+def digest(vector: Float[Array, " n"]) -> UInt32[Array, ""]:
+    """A hash of one vector."""
     bits = lax.bitcast_convert_type(vector.astype(jnp.float32), jnp.uint32)
-    digest = _mix(bits + _salts(len(vector))).sum(dtype=jnp.uint32)
-    return (_mix(digest + _salts(SIZE)) >> 8).astype(float) / 2**24
+    return _mix(bits + _salts(len(vector))).sum(dtype=jnp.uint32)
 
 
 def count(sketch: Sketch) -> Float[Array, ""]:

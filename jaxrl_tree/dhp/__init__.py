@@ -7,13 +7,14 @@ from jaxrl_tree.dhp.learner import Info, State, costate, init, policy, update
 from jaxrl_tree.dhp.networks import MLP, Potential, Residual
 from jaxrl_tree.dhp.optimiser import Optimiser, Trainee
 from jaxrl_tree.dhp.problem import Problem
-from jaxrl_tree.dhp.trainer import Diverged
+from jaxrl_tree.dhp.trainer import Diverged, Idle
 from jaxrl_tree.dhp.training import run, train
 
 __all__ = [
     "MLP",
     "Config",
     "Diverged",
+    "Idle",
     "Info",
     "Optimiser",
     "Potential",

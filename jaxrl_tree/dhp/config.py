@@ -29,7 +29,7 @@ class Config(Trainer):
         lookahead: int = 10,
         batch: int = 64,
         episode_length: float | Array | None = None,
-        hidden: tuple[int, ...] = (32, 32),
+        hidden: tuple[int, ...] | None = None,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         actor_rate: float | Array | None = None,
@@ -46,7 +46,7 @@ class Config(Trainer):
             batch: episodes run side by side. Every other one starts afresh at each update.
             episode_length: steps after which the others are cut, at the end of an update. A cut is not an
                 end: the critic still looks past it. By default 2 / (1 - discount), at most 500.
-            hidden: the hidden layers of the default networks; `()` makes them affine.
+            hidden: the hidden layers of the default networks, by default (32, 32); `()` makes them affine.
             actor: a flax module from one standardised observation vector to `action_dim` outputs.
             critic: a flax module from one standardised `Problem.inputs` vector either to the costate, with an
                 output for each floating-point number of the state, or to a scalar whose gradient it is.
@@ -56,6 +56,9 @@ class Config(Trainer):
             optimiser: makes an optax optimiser from a learning rate, as `optax.adam` does.
             bootstrap: False ignores the critic, which leaves truncated backpropagation through time.
         """
+        if hidden is not None and actor is not None and critic is not None:
+            raise ValueError("hidden is for the default networks, but both actor and critic are given")
+        hidden = (32, 32) if hidden is None else hidden
         usual = 3e-3 if hidden else 1e-2
         actor_rate, critic_rate = (usual if rate is None else rate for rate in (actor_rate, critic_rate))
         shared = cls.checked(

@@ -96,10 +96,10 @@ def _jacobians(problem: Problem, key: PRNGKeyArray, units: Units) -> Blocks:
             return jnp.append(ravel(following), cost)
 
         strides = jnp.diag(jnp.maximum(0.02 * unit, 1e3 * jnp.finfo(float).eps * jnp.abs(point)))
-        above, below = jax.vmap(jax.vmap(plant))(jnp.stack([point + strides, point - strides]))
-        estimate = (above - below).T / (2 * strides.sum(0))
+        above, below = jax.vmap(jax.vmap(plant))(jnp.stack([point[None] + strides, point[None] - strides]))
+        estimate = (above - below).T / (2 * strides.sum(0, keepdims=True))
         rows = jnp.append(units.state.spread, units.cost)[:, None]
-        return jnp.stack([jax.jacrev(plant)(point), estimate]) * unit / rows
+        return jnp.stack([jax.jacrev(plant)(point), estimate]) * (unit[None] / rows)[None]
 
     offsets = np.random.default_rng(0).uniform(-0.9, 0.9, (_POINTS, problem.action_dim))
     both = jax.vmap(at, out_axes=1)(jax.random.split(key, (_POINTS, 2)), jnp.asarray(offsets))

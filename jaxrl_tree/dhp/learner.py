@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxrl_tree.core import sharding
 from jaxrl_tree.core.pytree import Struct, select
 from jaxrl_tree.core.ravel import is_continuous, ravel, unravel
 from jaxrl_tree.dhp import equations
@@ -33,6 +34,7 @@ class State(Struct):
         ages: the steps since each of them was reset.
         dropped: how many episodes have been left out of an update because they were not finite.
         diverged: whether training has ended in a policy under which the plant runs away.
+        idle: whether it has ended in one that is no better than no action.
     """
 
     actor: Trainee
@@ -42,6 +44,7 @@ class State(Struct):
     ages: Int[Array, " batch"]
     dropped: Int[Array, ""]
     diverged: Bool[Array, ""]
+    idle: Bool[Array, ""]
 
     @property
     def step(self) -> Int[Array, ""]:
@@ -67,6 +70,7 @@ class Info(Struct):
     skipped: Bool[Array, ""]
 
 
+@sharding.local
 @jax.jit
 def init(config: Config, key: PRNGKeyArray, problem: Problem) -> State:
     """Measure the problem's units, and start the networks and the episodes."""
@@ -88,25 +92,34 @@ def init(config: Config, key: PRNGKeyArray, problem: Problem) -> State:
         jnp.zeros(config.batch, jnp.int32),
         jnp.zeros((), jnp.int32),
         jnp.asarray(False),
+        jnp.asarray(False),
     )
 
 
-@jax.jit
 def policy(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
     """The action in one plant state, within the bounds. A learner that diverged answers NaN."""
-    action = _act(config, state.units, state.actor.weights, problem, _checked(state, s))
+    return _policy(config, state, problem, _checked(state, s))
+
+
+@jax.jit
+def _policy(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
+    action = _act(config, state.units, state.actor.weights, problem, s)
     return jnp.where(state.diverged, jnp.nan, problem.clip(action))
 
 
-@jax.jit
 def costate(config: Config, state: State, problem: Problem, s: PyTree) -> PyTree:
     """dJ/ds, shaped like the plant state `s`, in the problem's units. It is zero on integer leaves."""
-    s = _checked(state, s)
+    return _costate(config, state, problem, _checked(state, s))
+
+
+@jax.jit
+def _costate(config: Config, state: State, problem: Problem, s: PyTree) -> PyTree:
     slope = _criticise(config, state.units, state.critic.weights, problem, s)
     slope = slope * _value_unit(config, state.units) / state.units.state.spread
     return unravel(jnp.where(state.diverged, jnp.nan, slope), s, lambda x: jnp.zeros(x.shape))
 
 
+@sharding.local
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) -> tuple[State, Info]:
     """Advance every episode by `lookahead` steps, and take one step of descent for each network."""
@@ -202,7 +215,7 @@ def _where_continuous(tree: PyTree, s: PyTree) -> list[Array]:
 
 
 def _checked(state: State, s: PyTree) -> PyTree:
-    return conform("s", s, jax.tree.map(lambda x: x[0], state.episodes))
+    return conform("s", s, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), state.episodes))
 
 
 def _actor(config: Config, problem: Problem) -> Any:

@@ -13,6 +13,8 @@ from jaxrl_tree.core.pytree import Struct, all_finite, select, static
 
 Factory = Callable[..., optax.GradientTransformation]
 
+_AFTERWARDS = 0.1  # the share of the first rate with which training goes on past its horizon
+
 
 def adam(rate: Float[Array, ""]) -> optax.GradientTransformation:
     """The default. The targets move, so old gradients should fade sooner than they do in plain Adam."""
@@ -64,7 +66,8 @@ class Optimiser(Struct):
         Args:
             rate: the first learning rate.
             horizon: the number of updates over which it falls.
-            final: the share of `rate` left from then on; 1 keeps it constant.
+            final: the share of `rate` left from then on; 1 keeps it constant. If that is 0, any further
+                updates get a tenth of `rate`, so that they still learn.
             clip: the largest global norm of a gradient.
             factory: makes an optax optimiser from a learning rate, as `optax.adam` does.
         """
@@ -84,7 +87,8 @@ class Optimiser(Struct):
     def rate_at(self, step: Int[Array, ""]) -> Float[Array, ""]:
         """The learning rate of one update."""
         schedule = optax.cosine_decay_schedule(self.rate, 1, self.final)  # its length cannot be traced
-        return jnp.asarray(schedule(step.astype(float) / self.horizon))
+        done = step.astype(float) / self.horizon
+        return jnp.where((done >= 1) & (self.final == 0), _AFTERWARDS * self.rate, schedule(done))
 
     def init(self, weights: PyTree) -> Trainee:
         """Start training these weights."""
@@ -101,7 +105,13 @@ class Optimiser(Struct):
                 f"expected {list(needed)}"
             )
         moments = jax.tree.unflatten(jax.tree.structure(blank), [trainee.moments[path] for path in needed])
-        change, moments = chain.update(gradient, moments, trainee.weights)
+        try:
+            change, moments = chain.update(gradient, moments, trainee.weights)
+        except TypeError as error:
+            raise ValueError(
+                "the optimiser must work from gradients alone. DHP has no loss for a line search, as in "
+                f"optax.lbfgs, to evaluate ({error})"
+            ) from error
         new = optax.apply_updates(trainee.weights, change), _by_path(moments)
         # `optax.apply_if_finite` would miss a norm that overflows, and weights that do.
         skipped = ~all_finite((optax.tree.norm(gradient), new[0]))

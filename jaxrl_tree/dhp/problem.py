@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, values
 from jaxrl_tree.core.ravel import is_continuous, is_key, ravel
 
 Action = Float[Array, " action_dim"]
@@ -90,17 +90,25 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
 
     def leaf(path: Any, expected: Any, given: Any) -> Array:
         where = name + jax.tree_util.keystr(path)
-        if given.shape != expected.shape and not given.size == expected.size == 1:
-            raise ValueError(f"{where} has shape {given.shape}, expected {expected.shape}")
-        if is_continuous(given) and jnp.issubdtype(expected.dtype, jnp.integer):
+        values.refuse_labelled(where, given, len(expected.shape))
+        if is_key(expected):
+            array = given
+        elif is_continuous(expected):
+            array = jnp.asarray(values.precise(where, given).value, expected.dtype)
+        elif (
+            jnp.issubdtype(expected.dtype, jnp.integer)
+            and isinstance(given, jax.Array)
+            and is_continuous(given)
+        ):
             raise ValueError(f"{where} is {given.dtype}, but reset gives {expected.dtype}: write 0.0, not 0")
-        given = given.reshape(expected.shape)
-        return given if is_key(given) else given.astype(expected.dtype)
+        elif isinstance(given, jax.Array):
+            array = given.astype(expected.dtype)
+        else:
+            array = values.whole(where, given, expected.dtype)
+        if array.shape != expected.shape and not array.size == expected.size == 1:
+            raise ValueError(f"{where} has shape {array.shape}, expected {expected.shape}")
+        return array.reshape(expected.shape)
 
-    try:
-        value = jax.tree.map(lambda _, part: jnp.asarray(part), like, value)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{name} has structure {jax.tree.structure(value)}, expected {jax.tree.structure(like)}"
-        ) from None
-    return jax.tree_util.tree_map_with_path(leaf, like, value)
+    named, structure = jax.tree.flatten_with_path(like)
+    parts = values.parts(name, value, structure)
+    return jax.tree.unflatten(structure, [leaf(*pair, part) for pair, part in zip(named, parts, strict=True)])

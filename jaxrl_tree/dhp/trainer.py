@@ -22,6 +22,10 @@ class Diverged(FloatingPointError):
         self.state, self.history = state, history
 
 
+class Idle(UserWarning):
+    """Training ended in a policy that is no better than no action."""
+
+
 class Supervision(Struct):
     """What the critic is to learn from one unroll.
 

@@ -1,23 +1,26 @@
 """Whole runs of DHP, and the verdict on how they ended."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import select
-from jaxrl_tree.dhp import jacobians, trainer
+from jaxrl_tree.dhp import diagnosis, jacobians, trainer
 from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.learner import Info, State, init, policy, update
 from jaxrl_tree.dhp.problem import Problem
 
 _UPDATE, _TRIAL = range(2)  # tags of the random streams
 _TRIALS = 32
+_GAIN = 1e-3  # the least saving, as a share of the cost or of its unit, that counts as better than no action
 
 
+@sharding.local
 def run(
     config: Config,
     state: State,
@@ -33,13 +36,17 @@ def run(
     Raises:
         Diverged: if `config.num_steps` updates are done and the plant still runs away from most starts.
             Under `jit` or `vmap`, `state.diverged` is set instead, and `policy` answers NaN.
+
+    Warns:
+        Idle: if they are done, and the policy is no better than no action. `state.idle` says so too.
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, problem, num_steps, record, progress)
-    trainer.refuse_diverged(state, symptom, state, history)
+    report(config, key, problem, state, state, history)
     return state, history
 
 
+@sharding.local
 def train(
     config: Config,
     key: PRNGKeyArray,
@@ -67,21 +74,30 @@ def update_key(key: PRNGKeyArray, state: State) -> PRNGKeyArray:
 
 
 def judge(config: Config, state: State, key: PRNGKeyArray, problem: Problem) -> State:
-    """Play some episodes, and set `diverged` if training is over and the plant runs away in most."""
-    state, keys = (
-        state.replace(diverged=jnp.asarray(False)),
-        jax.random.split(loop.stream(key, _TRIAL, state.step), _TRIALS),
+    """If training is over, set `diverged` and `idle` from some episodes with the policy and without it."""
+    state = state.replace(diverged=jnp.asarray(False))
+    keys = jax.random.split(loop.stream(key, _TRIAL, state.step), _TRIALS)
+    play = jax.vmap(jax.vmap(functools.partial(_episode, config, state, problem), (0, None)), (None, 0))
+    means, totals = play(keys, jnp.array([True, False]))
+    diverged = config.failed(state.actor, (~(means[0] <= state.units.ceiling)).sum() > _TRIALS // 2)
+    acting, resting = totals.mean(1)
+    idle = jnp.isfinite(resting) & (
+        resting - acting <= _GAIN * jnp.minimum(jnp.abs(resting), state.units.cost)
     )
-    lost = jax.vmap(functools.partial(_runs_away, config, state, problem))(keys)
-    return state.replace(diverged=config.failed(state.actor, lost.sum() > _TRIALS // 2))
+    return state.replace(diverged=diverged, idle=idle & ~diverged & (state.step >= config.num_steps))
 
 
-def symptom(state: State) -> str:
-    """What is wrong with a learner that has diverged, and what to try."""
-    return (
-        "the cost runs away or is not finite from most starts. Try lower rates, more steps, a discount "
-        "nearer to 1 or a longer lookahead, and check that the actions can hold the plant at all."
-    )
+def report(config: Config, key: PRNGKeyArray, problem: Problem, learner: State, *results: PyTree) -> None:
+    """Raise or warn as `judge` found, unless that is only known by shape."""
+    trainer.refuse_diverged(learner, functools.partial(diagnosis.symptom, config, key, problem), *results)
+    if not checks.is_traced(learner.idle) and learner.idle:
+        warnings.warn(
+            "the trained policy is no better than no action. DHP follows gradients, and cannot see a cost "
+            "that is flat almost everywhere, such as a bonus at a goal: add one that slopes toward it. "
+            "Otherwise try more steps.",
+            trainer.Idle,
+            stacklevel=4,
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
@@ -101,14 +117,21 @@ def _run(
     return judge(config, state, key, problem), history
 
 
-def _runs_away(config: Config, state: State, problem: Problem, key: PRNGKeyArray) -> Bool[Array, ""]:
-    """Whether the mean cost of one episode passes the ceiling."""
+def _episode(
+    config: Config, state: State, problem: Problem, key: PRNGKeyArray, acts: Bool[Array, ""]
+) -> tuple[Array, Array]:
+    """The mean cost per step and the discounted total, under the policy or with no action."""
 
     def advance(carry: tuple) -> tuple:
-        t, s, total, _ = carry
-        following, cost, done = problem.step(jax.random.fold_in(key, t), s, policy(config, state, problem, s))
-        return t + 1, select(done, s, following), total + cost, done
+        t, s, total, discounted, _ = carry
+        action = problem.clip(jnp.where(acts, policy(config, state, problem, s), 0))
+        following, cost, done = problem.step(jax.random.fold_in(key, t), s, action)
+        discounted += config.discount ** (t - 1).astype(float) * cost
+        return t + 1, select(done, s, following), total + cost, discounted, done
 
-    start = jnp.int32(1), problem.start(jax.random.fold_in(key, 0)), jnp.zeros(()), jnp.asarray(False)
-    t, _, total, _ = lax.while_loop(lambda c: (c[0] <= config.episode_length) & ~c[3], advance, start)
-    return ~(total / (t - 1).astype(float) <= state.units.ceiling)
+    zero = jnp.zeros(())
+    start = jnp.int32(1), problem.start(jax.random.fold_in(key, 0)), zero, zero, jnp.asarray(False)
+    t, _, total, discounted, _ = lax.while_loop(
+        lambda c: (c[0] <= config.episode_length) & ~c[4], advance, start
+    )
+    return total / (t - 1).astype(float), discounted

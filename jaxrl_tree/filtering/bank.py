@@ -23,6 +23,7 @@ from jaxrl_tree.filtering.kalman import Scalar
 
 _KEPT = 2  # hypotheses that outlive an alarm
 _INCUMBENTS = _KEPT + 1  # with the leader's twin
+ERA = 2**30  # readings after which the clock is set back, long before it would overflow
 
 
 class Verdict(Struct):
@@ -86,7 +87,7 @@ class Bank(Struct):
 
     Attributes:
         slots: stacked; the incumbents first, then the rivals.
-        time: readings so far.
+        time: readings so far, less those by which the clock was set back.
         alarm: the time of the last alarm.
     """
 
@@ -108,6 +109,10 @@ class Bank(Struct):
     def leader(self) -> Slot:
         """The likeliest hypothesis."""
         return take(self.slots, jnp.argmax(self.slots.log_weight))
+
+    def set_back(self, moment: Int[Array, "*batch"]) -> Int[Array, "*batch"]:
+        """A time, on the clock of the next reading. The first reading stays 0, and the distant past is 1."""
+        return jnp.where((self.time >= ERA) & (moment > 0), jnp.maximum(moment - ERA // 2, 1), moment)
 
     def changed(self, within: int) -> Scalar:
         """The probability of the hypotheses that began at one of the last readings, the very first aside."""
@@ -152,7 +157,8 @@ class Bank(Struct):
         log_weight = gaussian_sum.reduce(
             slots.log_weight, rank(slots.log_weight), gaussian_sum.width(size, time - alarm)
         )
-        return Bank(slots.replace(log_weight=log_weight), time + 1, alarm)
+        slots = slots.replace(log_weight=log_weight, born=self.set_back(slots.born))
+        return Bank(slots, self.set_back(time) + 1, self.set_back(alarm))
 
 
 def _admit(slots: Slot, spawn: Callable[[Slot], Spawn], time: Array) -> Slot:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxrl_tree import stats
 from jaxrl_tree.core import checks
+from jaxrl_tree.core.values import exact
 from jaxrl_tree.plot.text import plain
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def learning_curve(
         points: rows are averaged in this many blocks. Values that are not finite are left out.
         style: passed to `ax.plot`.
     """
-    values = np.atleast_2d(np.asarray(values, float))
+    values = np.atleast_2d(exact("values", values))
     if values.ndim != 2 or not values.size:
         raise ValueError(f"values has shape {values.shape}, expected (seeds, rows)")
     blocks = np.array_split(

@@ -9,9 +9,10 @@ import numpy as np
 from scipy import stats
 
 from jaxrl_tree import tree
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, values
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.distribution import gaussians
+from jaxrl_tree.tree.state import under
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
@@ -71,9 +72,9 @@ def policy(ax: "Axes", config: tree.Config, state: tree.State, *, dims: tuple[in
     """The density of the response over the stimulus, p(y | x). Other stimuli are held at their centres."""
     x, y = np.linspace(*_seen(config, state, dims), _GRID), np.linspace(-1, 1, _GRID)
     x, y = _in_user_units(config, state, dims, x, y)
-    stimuli = np.tile(state.stimuli.centre, (_GRID, 1))
+    stimuli = units.user_stimulus(state.stimuli, np.zeros((_GRID, config.stimulus_dim)))
     stimuli[:, dims[0]] = x
-    mixtures = jax.vmap(tree.mixture, (None, None, 0))(config, state, stimuli)
+    mixtures = jax.vmap(tree.mixture, (None, None, 0))(config, state, values.precise("stimuli", stimuli))
     spreads = np.sqrt(mixtures.covariances[..., dims[1], dims[1]] + (y[1] - y[0]) ** 2 / 2)
     density = (
         stats.norm.pdf(y[:, None, None], mixtures.means[..., dims[1]], spreads) * np.asarray(mixtures.weights)
@@ -149,5 +150,5 @@ def _in_user_units(
     config: tree.Config, state: tree.State, dims: tuple[int, int], x: np.ndarray, y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     stimuli = units.user_stimulus(state.stimuli, jnp.tile(x[:, None], config.stimulus_dim))
-    responses = units.user_response(config, jnp.tile(y[:, None], config.response_dim))
+    responses = under(config, state).responses.restore(jnp.tile(y[:, None], config.response_dim))
     return np.asarray(stimuli)[:, dims[0]], np.asarray(responses)[:, dims[1]]

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import stats
 
 from jaxrl_tree import tree
-from jaxrl_tree.core import checks
-from jaxrl_tree.stats.intervals import Estimate
+from jaxrl_tree.core import checks, values
+from jaxrl_tree.stats.intervals import Estimate, mean
 
 
 class OffPolicyValue(NamedTuple):
@@ -38,10 +38,11 @@ def off_policy_value(
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
     rows = checks.integer("the length of log", len(log.reward), 2)
-    for name, values in vars(log).items():
-        if len(bad := np.argwhere(~np.isfinite(values))):
+    for name, column in vars(log).items():
+        if name != "stimulus" and len(bad := np.argwhere(~np.isfinite(column))):
             raise ValueError(f"log.{name} must be finite, but row {bad[0, 0]} is not")
-    now = jax.vmap(tree.log_prob, (None, None, 0, 0))(config, state, log.stimulus, log.response)
+    given = values.precise("log.stimulus", log.stimulus), log.response
+    now = jax.vmap(tree.log_prob, (None, None, 0, 0))(config, state, *given)
     weights, rewards = (
         np.exp(np.asarray(now, float) - np.asarray(log.log_prob, float)),
         np.asarray(log.reward, float),
@@ -54,16 +55,23 @@ def off_policy_value(
     support, quantile = weights.mean(), stats.t.ppf((1 + confidence) / 2, rows - 1)
     missing = 1 - support if support + 4 * stats.sem(weights) < 1 else 0.0
 
-    def estimate(value: float, terms: np.ndarray, replaced: float) -> Estimate:
-        margin = quantile * stats.sem(terms)
-        low, high = (value + missing * (reward - replaced) for reward in (rewards.min(), rewards.max()))
-        return Estimate(float(value), float(min(low, value) - margin), float(max(high, value) + margin))
+    plain, size = (weights * rewards).mean(), weights.sum() ** 2 / (weights**2).sum()
+    normalised, sure = plain / support, (0.0, 0.0)
+    if len(outcomes := np.unique(rewards)) <= 2:  # yes or no: a rare answer may be absent where it counts
+        count = min(max(round(size), 2), rows)
+        wins = round(count * np.average(rewards == outcomes[-1], weights=weights))
+        like = np.where(np.arange(count) < wins, outcomes[-1], outcomes[0])
+        known = mean(like, confidence=confidence, bounds=tuple(outcomes) if len(outcomes) == 2 else None)
+        sure = known.value - known.low, known.high - known.value
 
-    plain = (weights * rewards).mean()
-    normalised = plain / support
+    def estimate(value: float, terms: np.ndarray, replaced: float) -> Estimate:
+        below, above = np.maximum(quantile * stats.sem(terms), sure)
+        low, high = (value + missing * (reward - replaced) for reward in (rewards.min(), rewards.max()))
+        return Estimate(float(value), float(min(low, value) - below), float(max(high, value) + above))
+
     return OffPolicyValue(
         estimate(plain, weights * rewards, 0.0),
         estimate(normalised, weights * (rewards - normalised) / support, normalised),  # the delta method
-        float(weights.sum() ** 2 / (weights**2).sum()),
+        float(size),
         float(support),
     )

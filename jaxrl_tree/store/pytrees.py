@@ -107,9 +107,7 @@ def _leaf(leaf: Any, name: str) -> Part:
         return Part(
             kinds.KEY, {}, {"impl": str(jax.random.key_impl(leaf))}, np.asarray(jax.random.key_data(leaf))
         )
-    if (array := np.asarray(leaf)).dtype.kind in "OSU":
-        raise ValueError(f"{name} is a {type(leaf).__name__}, but only arrays and numbers can be saved")
-    numpy = isinstance(leaf, np.ndarray | np.generic)
+    array, numpy = file.plain(name, leaf), isinstance(leaf, np.ndarray | np.generic)
     return Part(
         kinds.ARRAY if isinstance(leaf, jax.Array) else kinds.NUMPY if numpy else kinds.NUMBER, array=array
     )
@@ -210,10 +208,15 @@ def _fill(part: Part, like: Any, name: str) -> Any:
         if array.shape == () and array.dtype.kind == like.dtype.kind:  # its precision was never fixed
             return array.item() if array.dtype == like.dtype else jnp.asarray(array)
     expected = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
-    if (array.shape, array.dtype) != (expected.shape, expected.dtype):
+    if isinstance(like, np.ndarray) and (like.dtype, array.dtype) == (np.float64, np.float32):
+        array = array.astype(like.dtype)  # no digit is lost, and older logs were float32
+    if (array.shape, array.dtype) != (expected.shape, np.dtype(expected.dtype).newbyteorder("=")):
+        switched = {array.dtype.name, expected.dtype.name} == {"float32", "float64"}
         raise ValueError(
             f"{name} is {array.dtype} of shape {array.shape} in the file, "
             f"but {expected.dtype} of shape {expected.shape} in like"
+            + switched
+            * ". Set jax_enable_x64 as it was when the file was saved"
         )
     if is_key(like):
         return jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)

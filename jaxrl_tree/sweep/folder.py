@@ -28,7 +28,9 @@ def describe(grid: Grid, programs: Sequence[core.ClosedJaxpr]) -> dict[str, Any]
         for part in _parts(program):
             digest.update(part)
     axes = {name: axis if name == "seed" else list(map(_text, axis)) for name, axis in grid.axes.items()}
-    return {"axes": axes, "jax": jax.__version__, "program": digest.hexdigest()}
+    manifest = {"axes": axes, "jax": jax.__version__, "program": digest.hexdigest()}
+    # This switch changes what a key draws, but not the traced program.
+    return manifest if jax.config.jax_threefry_partitionable else manifest | {"partitionable": False}  # type: ignore[attr-defined]
 
 
 def stamp(manifest: dict[str, Any]) -> str:
@@ -77,7 +79,7 @@ class Folder:
     """Keeps finished chunks. Opening it claims a new folder, or checks that an old one is this sweep's."""
 
     def __init__(self, path: store.PathLike, manifest: dict[str, Any]) -> None:
-        self.path, self.manifest, self.stamp = Path(path), manifest, stamp(manifest)
+        self.path, self.manifest, self.stamp = Path(path).expanduser(), manifest, stamp(manifest)
         if not (self.path / _MANIFEST).exists():
             store.write(self.path / _MANIFEST, {}, manifest)
         if difference := _difference(store.read(self.path / _MANIFEST)[1], manifest):
@@ -89,7 +91,7 @@ class Folder:
     @classmethod
     def open(cls, path: store.PathLike) -> "Folder":
         """Whatever sweep is there."""
-        if not (Path(path) / _MANIFEST).is_file():
+        if not (Path(path).expanduser() / _MANIFEST).is_file():
             raise ValueError(f"{path} is not a sweep's folder: it has no {_MANIFEST}")
         return cls(path, store.read(Path(path) / _MANIFEST)[1])
 
@@ -126,6 +128,8 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
             return f"its {name} is {_brief(old['axes'][name])}, not {_brief(axis)}"
     if old["jax"] != new["jax"]:
         return f"it was run on JAX {old['jax']}, not {new['jax']}"
+    if (was := old.get("partitionable", True)) != new.get("partitionable", True):
+        return f"it was run with jax_threefry_partitionable={was}, which draws other random numbers"
     if old["program"] != new["program"]:
         return "the function differs, or something that it uses (a step count, a constant, data, the library)"
     return ""
@@ -163,7 +167,7 @@ def _parts(item: Any) -> Iterator[bytes]:
             yield from _parts(part)
         yield b";"
     elif hasattr(item, "__array__") and not isinstance(item, type):
-        (array,) = store.flatten(item).values()
+        array = np.asarray(jax.random.key_data(item) if is_key(item) else item)
         yield f"{array.dtype}{array.shape}".encode() + array.tobytes()
     elif not callable(item):
         yield _text(item).encode()

@@ -74,11 +74,16 @@ class Grid:
 
 
 def _numeric(values: list[Any]) -> bool:
-    """Whether these are numbers, or arrays of one shape. Flags, names and tuples choose a program."""
+    """Whether these are numbers, or arrays of one shape, that JAX can hold. Any others choose a program."""
     if any(
         isinstance(value, tuple) or not isinstance(value, numbers.Real | list | np.ndarray | jax.Array)
         for value in values
     ):
         return False
     arrays = list(map(np.asarray, values))
-    return len({array.shape for array in arrays}) == 1 and all(array.dtype.kind in "iuf" for array in arrays)
+    if len({array.shape for array in arrays}) > 1 or any(array.dtype.kind not in "iuf" for array in arrays):
+        return False
+    table = np.stack(arrays)
+    with np.errstate(over="ignore"):
+        held = table.astype(jax.dtypes.canonicalize_dtype(table.dtype))
+    return np.allclose(held, table, 1e-6, 0, equal_nan=True) and len(np.unique(held)) == len(np.unique(table))

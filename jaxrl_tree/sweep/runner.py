@@ -15,7 +15,7 @@ from jax.extend import core
 from tqdm.auto import tqdm
 
 from jaxrl_tree import store
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, device
 from jaxrl_tree.core.ravel import is_key
 from jaxrl_tree.sweep import hosts
 from jaxrl_tree.sweep.folder import Folder, describe, labelled, stamp
@@ -60,7 +60,8 @@ def run(
     shapes = [jax.eval_shape(_plain, leaf) for leaf in jax.tree.leaves(outputs)]
     leaves = [np.zeros((total, *leaf.shape), leaf.dtype) for leaf in shapes]
 
-    devices, batched = jax.local_devices(), _batched()
+    batched = _batched()
+    devices = jax.local_devices(backend="cpu" if device.on_cpu() else None)
     if workers is None:
         workers = len(devices) if batched else joblib.cpu_count()
     workers = checks.integer("workers", workers)
@@ -105,7 +106,7 @@ def run(
                 if not len(todo := runs[~done[runs]]):
                     continue
                 size = min(chunk, len(runs)) if batched else None
-                computers = [_compile(program, tables, device, size) for device in devices[:workers]]
+                computers = [_compile(program, tables, each, size) for each in devices[:workers]]
                 idle: queue.SimpleQueue = queue.SimpleQueue()
                 for worker in range(workers):
                     idle.put(computers[worker % len(computers)])
@@ -123,7 +124,7 @@ def run(
 
 def _batched() -> bool:
     """Accelerators want many runs in one program. A CPU core is fastest, and exact, on one at a time."""
-    return jax.default_backend() != "cpu"
+    return not device.on_cpu()
 
 
 def _plain(leaf: jax.Array) -> jax.Array:
@@ -168,7 +169,7 @@ def _common(outputs: list[Any], grid: Grid) -> Any:
 
 
 def _compile(
-    program: core.ClosedJaxpr, tables: dict[str, jax.Array], device: Any, batch: int | None
+    program: core.ClosedJaxpr, tables: dict[str, jax.Array], where: Any, batch: int | None
 ) -> Callable[[np.ndarray], Leaves]:
     """A function from run numbers to their outputs, which any number of threads may call at once."""
 
@@ -178,7 +179,7 @@ def _compile(
         # loop's trips. A few thousand additions move it to the thread pool, where programs run side by side.
         return list(map(_plain, outputs)), run.astype(float) + jnp.arange(4096.0)
 
-    inputs = jax.device_put((list(program.consts), tables), device)
+    inputs = jax.device_put((list(program.consts), tables), where)
     whole = one if batch is None else jax.vmap(one, (None, None, 0))
     compiled = jax.jit(whole).lower(*inputs, np.zeros(batch or (), np.int32)).compile()
 

@@ -2,27 +2,36 @@
 
 import dataclasses
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxrl_tree.core import checks
+from jaxrl_tree.core import checks, values
+from jaxrl_tree.tasks import csv_file
 from jaxrl_tree.tasks.bandits import Bandit
+from jaxrl_tree.tasks.csv_file import Dialect
 from jaxrl_tree.tree import Task
 
 MIN_ROWS = 10
+MAX_CATEGORIES = 32  # in one column of text
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Features, and a target. The loss is |response - target|, with the target scaled to [0, 1]."""
+    """Features, with NaN where one is missing, and a target.
+
+    The loss is |response - target|, with the target scaled to [0, 1].
+    """
 
     features: Float[np.ndarray, "rows dx"]
     target: Float[np.ndarray, " rows"]
 
     def __post_init__(self) -> None:
+        for name, given in values.aligned(vars(self)).items():
+            object.__setattr__(self, name, values.exact(name, given))
         if (
             self.features.ndim != 2
             or self.target.shape != self.features.shape[:1]
@@ -34,14 +43,14 @@ class Table:
             )
         if len(self.target) < MIN_ROWS:
             raise ValueError(f"a table needs at least {MIN_ROWS} rows, got {len(self.target)}")
-        if not (np.isfinite(self.features).all() and np.isfinite(self.target).all()):
-            raise ValueError("features and target must be finite")
+        if np.isinf(self.features).any() or not np.isfinite(self.target).all():
+            raise ValueError("the target must be finite, and the features finite or missing")
         if np.ptp(self.target) == 0:
             raise ValueError(f"the target must vary, but it is always {self.target[0]:g}")
 
     def _arrays(self) -> tuple[Array, Array]:
         # Centred while still in float64, so that a timestamp keeps its differences.
-        features = self.features - np.median(self.features, 0)
+        features = self.features - np.nanmedian(self.features, 0)
         return jnp.asarray(features, float), jnp.asarray(
             (self.target - self.target.min()) / np.ptp(self.target), float
         )
@@ -69,7 +78,7 @@ class Table:
 
     def references(self, key: PRNGKeyArray) -> tuple[float, float]:
         """On that key's exam: the losses of the best constant, and of least squares told the targets."""
-        features, target = (np.asarray(x, np.float64) for x in self._arrays())
+        features, target = (np.nan_to_num(np.asarray(x, np.float64)) for x in self._arrays())
         training, held_out = map(np.asarray, self._split(key))
         design = np.column_stack([features / np.maximum(features.std(0), 1e-300), np.ones(len(target))])
         fitted = np.clip(design[held_out] @ np.linalg.lstsq(design[training], target[training])[0], 0, 1)
@@ -84,29 +93,34 @@ def diabetes() -> Table:
     return Table(*checks.optional("sklearn.datasets", "data").load_diabetes(return_X_y=True, scaled=False))
 
 
-def read_csv(path: str | os.PathLike[str], target: str) -> Table:
-    """A UTF-8, comma-separated file with a header. Every column but `target` is a feature."""
-    pandas = checks.optional("pandas", "data")
-    try:
-        with open(path, "rb") as file:  # as a file, so that a path is never taken for a URL
-            cells = pandas.read_csv(file, header=None, dtype=str, skipinitialspace=True).dropna(how="all")
-    except ValueError as error:
-        raise ValueError(f"{path} is not a UTF-8, comma-separated table: {error}") from None
-    cells = cells.dropna(axis=1, how="all")
-    if cells.empty:
-        raise ValueError(f"{path} is empty")
-    names, rows = [name.strip() for name in cells.iloc[0].fillna("")], cells.iloc[1:]
-    if names.count(target) != 1:
-        raise ValueError(f"{path} must have one column {target!r}; split at commas, its columns are {names}")
-    if "" in names:
+def read_csv(path: str | os.PathLike[str], target: str, **dialect: str) -> Table:
+    """A file with a header. Every column but `target` is a feature, and rows with no target are left out.
+
+    Args:
+        path: the file.
+        target: a column of numbers or flags.
+        dialect: `separator`, `decimal` and `encoding`, if they are not ",", "." and UTF-8.
+    """
+    written = Dialect(**dialect)
+    frame = csv_file.read_frame(path, [target], written).dropna(subset=target)
+    if unnamed := [name for name in frame if name.startswith("Unnamed: ")]:
+        place = int(unnamed[0].split()[-1]) + 1
+        raise ValueError(f"column {place} of {path} has no name: name it, or drop it if it is an index")
+    answers = csv_file.numbers(path, frame.pop(target), written)
+    features = [_features(path, column, written) for _, column in frame.dropna(axis=1, how="all").items()]
+    return Table(np.column_stack([np.zeros((len(answers), 0)), *features]), answers)
+
+
+def _features(path: str | os.PathLike[str], column: Any, dialect: Dialect) -> np.ndarray:
+    """Numbers and flags as they are, and a column for each category of text."""
+    cells = column.dropna().map(lambda cell: values.category(cell) if isinstance(cell, str) else None)
+    # Text with no letter, such as 1,5 or $3, or with a number among it, is numbers that were misread.
+    if cells.isna().any() or not cells.str.contains(r"[^\W\d_]").all():
+        return csv_file.numbers(path, column, dialect)
+    if (count := cells.nunique()) > min(MAX_CATEGORIES, len(cells) // 2):
         raise ValueError(
-            f"column {names.index('') + 1} of {path} has no name: name it, or drop it if it is an index"
+            f"column {column.name!r} of {path} has {count} different texts, such as {cells.iloc[0]!r}, which "
+            "is too many for categories: drop it, or make it numbers"
         )
-    values = rows.apply(pandas.to_numeric, errors="coerce").to_numpy(float)
-    if len(bad := np.argwhere(~np.isfinite(values))):
-        row, column = bad[0]
-        cell = "nothing" if pandas.isna(rows.iat[row, column]) else repr(rows.iat[row, column])
-        raise ValueError(
-            f"column {names[column]!r} of {path} must hold finite numbers, but data row {row + 1} has {cell}"
-        )
-    return Table(np.delete(values, names.index(target), 1), values[:, names.index(target)])
+    values.refuse_lookalikes(f"column {column.name!r} of {path}", cells.unique())
+    return cells.reindex(column.index).to_numpy(object)[:, None] == np.array(sorted(set(cells)), object)

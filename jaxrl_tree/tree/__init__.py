@@ -11,9 +11,10 @@ from jaxrl_tree.tree.distribution import (
     novelty,
     solutions,
 )
-from jaxrl_tree.tree.learner import Decision, Info, State, act, greedy, init, update
+from jaxrl_tree.tree.learner import Decision, Info, act, greedy, update
 from jaxrl_tree.tree.logs import Log, fit, update_batch
 from jaxrl_tree.tree.running import ClosedLoop, History, Task, run, run_closed_loop, train
+from jaxrl_tree.tree.state import State, init
 from jaxrl_tree.tree.text import summary
 
 __all__ = [

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrl_tree.core import checks
+from jaxrl_tree.core.calibration import Calibration
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.tree.default import DefaultRule
 from jaxrl_tree.tree.driver import driver
@@ -36,6 +38,15 @@ class Config(Struct):
     def response_dim(self) -> int:
         """The size of a response."""
         return self.low.shape[-1]
+
+    @property
+    def units(self) -> Calibration:
+        """Those in which the bounds of a response are -1 and 1."""
+        return Calibration(self.high / 2 + self.low / 2, self.high / 2 - self.low / 2)
+
+    def clip(self, raw: Float[Array, "*batch dy"]) -> Float[Array, "*batch dy"]:
+        """The nearest response within the bounds."""
+        return jnp.clip(raw, *(jnp.broadcast_to(bound, raw.shape) for bound in (self.low, self.high)))
 
     @classmethod
     def create(

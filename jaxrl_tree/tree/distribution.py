@@ -1,7 +1,5 @@
 """The tree as a distribution, under either rule. With `depth`, it is the tree cut there (eq. 1)."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,9 +12,8 @@ from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.driver import Candidates
-from jaxrl_tree.tree.learner import State, Vector, check_state, explain, prepare, reader
-
-_query = functools.partial(jax.jit, static_argnames="depth")
+from jaxrl_tree.tree.learner import Vector, explain, prepare, reader
+from jaxrl_tree.tree.state import State, public
 
 _STARTS = 16  # the heaviest components, from which solutions are sought
 _SAME = 0.05  # peaks this close, as a share of half the range, are one solution
@@ -50,33 +47,32 @@ def _candidates(config: Config, state: State, stimulus: Vector, depth: int | Non
     return drive.candidates(state.nodes, x, drive.visit(state.nodes, x))
 
 
-@_query
+@public(static=("depth",))
 def gaussians(config: Config, state: State, *, depth: int | None = None) -> tuple[Array, Gaussian]:
     """Eq. 4 in standard units: a weight and a Gaussian over (x, y) for each expert of each row."""
-    check_state(config, state)
     return reader(config, depth).mixture(state.nodes)
 
 
-@_query
+@public("stimulus", "raw", static=("depth",))
 def log_prob(
     config: Config, state: State, stimulus: Vector, raw: Vector, *, depth: int | None = None
 ) -> Float[Array, ""]:
     """The exact log density of a draw before clipping, in the user's units."""
     raw = checks.array("raw", raw, (config.response_dim,))
-    return special.logsumexp(explain(config, _candidates(config, state, stimulus, depth), raw)[0])
+    return special.logsumexp(explain(state, _candidates(config, state, stimulus, depth), raw)[0])
 
 
-@_query
+@public("stimulus", static=("depth",))
 def mixture(config: Config, state: State, stimulus: Vector, *, depth: int | None = None) -> Mixture:
     """p(y | x) of eq. 5, whose density `log_prob` gives."""
-    candidates, width = _candidates(config, state, stimulus, depth), units.half_width(config)
+    candidates, width = _candidates(config, state, stimulus, depth), state.responses.spread
     covariances = candidates.response.covariance * linalg.outer(width, width)[None]
     return Mixture(
-        jnp.exp(candidates.log_weight), units.user_response(config, candidates.response.mean), covariances
+        jnp.exp(candidates.log_weight), state.responses.restore(candidates.response.mean), covariances
     )
 
 
-@jax.jit
+@public("stimulus")
 def solutions(config: Config, state: State, stimulus: Vector, *, min_share: float = 0.05) -> Solutions:
     """The distinct responses given at least `min_share` of the time, such as an arm's two elbows."""
     candidates = _candidates(config, state, stimulus, None)
@@ -87,7 +83,7 @@ def solutions(config: Config, state: State, stimulus: Vector, *, min_share: floa
     leader = jnp.argmax(jnp.abs(peaks[:, None] - peaks[None]).max(-1) < _SAME, 1)
     shares = jax.ops.segment_sum(jnp.exp(log_weight), leader[leader], len(leader))
     order = jnp.argsort(-shares)
-    responses = jnp.clip(units.user_response(config, peaks[order]), config.low[None], config.high[None])
+    responses = config.clip(state.responses.restore(peaks[order]))
     return Solutions(responses, shares[order], (shares[order] >= min_share) & (shares[order] > 0))
 
 
@@ -105,34 +101,35 @@ def _climb(log_weight: Array, parts: Gaussian, start: Float[Array, " dy"]) -> Fl
     return lax.fori_loop(0, 50, step, start)
 
 
-@_query
+@public("stimulus", "raw", static=("depth",))
 def joint_log_prob(
     config: Config, state: State, stimulus: Vector, raw: Vector, *, depth: int | None = None
 ) -> Float[Array, ""]:
     """The behaviour distribution p(x, y) of eq. 4: the weighted sum of the leaves' joint Gaussians."""
     stimulus, x = prepare(config, state, stimulus)
-    y = units.standard_response(config, checks.array("raw", raw, (config.response_dim,)))
+    y = state.responses.standardise(checks.array("raw", raw, (config.response_dim,)))
     masses, joint = gaussians(config, state, depth=depth)
     densities = joint.log_prob(jnp.concatenate([x, y]))
     standard = special.logsumexp(jnp.where(masses > 0, jnp.log(masses) + densities, -jnp.inf))
     return (
-        standard + units.stimulus_log_slope(state.stimuli, stimulus) - jnp.log(units.half_width(config)).sum()
+        standard + units.stimulus_log_slope(state.stimuli, stimulus) - jnp.log(state.responses.spread).sum()
     )
 
 
-@jax.jit
+@public("stimulus")
 def novelty(config: Config, state: State, stimulus: Vector) -> Float[Array, ""]:
     """The distance to the nearest leaf, in that leaf's standard deviations per stimulus dimension.
 
     It is about 1 or less where the tree has been, and grows without limit away from there. A change in a
-    coordinate that never varied before is very novel, and a stimulus that is not finite is infinitely so.
+    coordinate that never varied before is very novel, and an infinite one infinitely so. A missing
+    coordinate is not novel, unless all are missing.
     """
     stimulus, _ = prepare(config, state, stimulus)
     scale = state.stimuli
-    resolution = 1e-5 * jnp.abs(scale.centre) + 1e-20
+    resolution = 1e-5 * jnp.abs(scale.origin + scale.centre) + 1e-20
     x = units.standard_stimulus(
         scale.replace(spread=jnp.where(scale.spread > 0, scale.spread, resolution)), stimulus
     )
     u = jax.tree.map(lambda leaf: leaf[:, 0], gaussians(config, state)[1]).marginal(len(x)).whiten(x)
     distances = jnp.where(state.nodes.branches.tips(), jnp.sqrt((u**2).mean(-1)), jnp.inf)
-    return jnp.where(jnp.isfinite(stimulus).all(), distances.min(), jnp.inf)
+    return jnp.where(jnp.isinf(stimulus).any() | jnp.isnan(stimulus).all(), jnp.inf, distances.min())

@@ -1,49 +1,23 @@
 """Act and learn, one decision at a time, in the user's units."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.scipy import special
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxrl_tree.core import checks
-from jaxrl_tree.core.calibration import Calibrator
-from jaxrl_tree.core.pytree import Struct, all_finite, static, take
+from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core.pytree import Struct, all_finite, take
+from jaxrl_tree.core.values import Precise
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.driver import Candidates, Driver, Nodes, Visit, calibrate, driver
+from jaxrl_tree.tree.driver import Candidates, Driver, Visit, calibrate, driver
 from jaxrl_tree.tree.rule import Trial
+from jaxrl_tree.tree.state import State, public
 
-Vector = ArrayLike | list[float] | tuple[float, ...]
+Vector = ArrayLike | list[float] | tuple[float, ...] | Precise
 
 _STALE = 0.5  # a decision that counts for less than this is reported as stale
 _WEIGHTLESS = 1e-12  # and one that counts for less than this teaches nothing
-
-
-class State(Struct):
-    """Everything a tree has learned.
-
-    Attributes:
-        nodes: the tree itself, in standard units.
-        stimuli: the stimuli's units.
-        rewards: the rewards' units. Learning starts once they are known.
-        step: rewards received, skipped ones included.
-        skipped: how many were ignored because a value was not finite.
-        depth: that of the config.
-    """
-
-    nodes: Nodes
-    stimuli: Calibrator
-    rewards: Calibrator
-    step: Int[Array, ""]
-    skipped: Int[Array, ""]
-    depth: int = static()
-
-    @property
-    def leaves(self) -> Int[Array, ""]:
-        """The size of the tree."""
-        return self.nodes.branches.links.fields.leaves[..., 0]
 
 
 class Decision(Struct):
@@ -54,12 +28,14 @@ class Decision(Struct):
         response: within the bounds.
         raw: the draw before clipping.
         log_prob: the log density of `raw` when it was drawn.
+        remainder: what rounding took off the stimulus.
     """
 
     stimulus: Float[Array, "*batch dx"]
     response: Float[Array, "*batch dy"]
     raw: Float[Array, "*batch dy"]
     log_prob: Float[Array, "*batch"]
+    remainder: Float[Array, "*batch dx"] | None = None
 
 
 class Info(Struct):
@@ -70,7 +46,7 @@ class Info(Struct):
         pruned: a subtree was dropped, or two leaves were merged.
         full: there is no room to grow.
         stale: the tree is now less than half as likely to make this decision, so it counted for less.
-        skipped: a value was not finite, and nothing was learned.
+        skipped: the reward or the whole stimulus was not finite, and nothing was learned.
     """
 
     grew: Bool[Array, ""]
@@ -80,36 +56,10 @@ class Info(Struct):
     skipped: Bool[Array, ""]
 
 
-@jax.jit
-def init(config: Config) -> State:
-    """A lone root that knows nothing."""
-    nodes = driver(config.rule).init(config.stimulus_dim, config.response_dim, config.depth)
-    zero = jnp.zeros((), jnp.int32)
-    return State(nodes, Calibrator.blank(config.stimulus_dim), Calibrator.blank(1), zero, zero, config.depth)
-
-
-def check_state(config: Config, state: State) -> None:
-    """Refuse a state made for another config, or a batch of states."""
-    if (given := _describe(state)) != (expected := _describe(jax.eval_shape(init, config))):
-        raise ValueError(f"state is {given}, but config needs {expected}; use vmap for many states")
-
-
-def _describe(state: State) -> str:
-    if not isinstance(state, State):
-        return f"a {type(state).__name__}"
-    rows = state.nodes.rows
-    kind = type(rows.record.node).__name__
-    return (
-        f"a tree of {kind} of depth {state.depth}, with stimuli of shape {state.stimuli.centre.shape} "
-        f"and rows of shape {' and '.join(str(array.shape) for array in rows.arrays.values())}"
-    )
-
-
 def prepare(config: Config, state: State, stimulus: Vector) -> tuple[Array, Array]:
-    """The checked stimulus, in the user's units and in standard ones."""
-    check_state(config, state)
-    stimulus = checks.array("stimulus", stimulus, (config.stimulus_dim,))
-    return stimulus, units.standard_stimulus(state.stimuli, stimulus)
+    """The checked stimulus: measured from the state's origin, and in standard units."""
+    relative = state.stimuli.relative(checks.precise("stimulus", stimulus, (config.stimulus_dim,)))
+    return relative, units.standard_stimulus(state.stimuli, relative)
 
 
 def reader(config: Config, depth: int | None) -> Driver:
@@ -117,59 +67,62 @@ def reader(config: Config, depth: int | None) -> Driver:
     return driver(config.rule, None if depth is None else checks.integer("depth", depth, 0))
 
 
-def explain(config: Config, candidates: Candidates, raw: Float[Array, " dy"]) -> tuple[Array, Array]:
+def explain(state: State, candidates: Candidates, raw: Float[Array, " dy"]) -> tuple[Array, Array]:
     """Each candidate's weighted log density at `raw`, in the user's units, and the noise that gives it."""
-    noise = candidates.response.whiten(units.standard_response(config, raw)[None])
-    density = candidates.response.log_prob_whitened(noise) - jnp.log(units.half_width(config)).sum()
+    noise = candidates.response.whiten(state.responses.standardise(raw)[None])
+    density = candidates.response.log_prob_whitened(noise) - jnp.log(state.responses.spread).sum()
     return jnp.where(candidates.log_weight > -jnp.inf, candidates.log_weight + density, -jnp.inf), noise
 
 
-@jax.jit
+@public("stimulus")
 def act(config: Config, state: State, key: PRNGKeyArray, stimulus: Vector) -> Decision:
-    """Draw a response. It is within the bounds even if the stimulus is not finite; `update` skips those."""
-    stimulus, x = prepare(config, state, stimulus)
+    """Draw a response. A coordinate of the stimulus that is not finite is missing, and reads as average."""
+    given = checks.precise("stimulus", stimulus, (config.stimulus_dim,))
+    x = prepare(config, state, given)[1]
     drive = driver(config.rule)
     visit, y, _, _ = drive.respond(state.nodes, x, key)
-    raw = units.user_response(config, y)
-    density = special.logsumexp(explain(config, drive.candidates(state.nodes, x, visit), raw)[0])
-    return Decision(stimulus, jnp.clip(raw, config.low, config.high), raw, density)
+    raw = state.responses.restore(y)
+    density = special.logsumexp(explain(state, drive.candidates(state.nodes, x, visit), raw)[0])
+    return Decision(given.value, config.clip(raw), raw, density, given.remainder)
 
 
-@functools.partial(jax.jit, static_argnames="depth")
+@public("stimulus", static=("depth",))
 def greedy(
     config: Config, state: State, stimulus: Vector, *, depth: int | None = None
 ) -> Float[Array, " dy"]:
     """The response without exploration. With `depth`, that of the tree cut there: 0 is the root alone."""
     policy = reader(config, depth).visit(state.nodes, prepare(config, state, stimulus)[1]).policy
     y = take(policy.responses.mean, policy.best)
-    return jnp.clip(units.user_response(config, y), config.low, config.high)
+    return config.clip(state.responses.restore(y))
 
 
-@jax.jit
+@public("decision", "reward")
 def update(
-    config: Config, state: State, key: PRNGKeyArray, decision: Decision, reward: ArrayLike
+    config: Config, state: State, key: PRNGKeyArray, decision: Decision, reward: ArrayLike | Precise
 ) -> tuple[State, Info]:
     """Learn from a decision's reward. Rewards may come late, in any order, or never.
 
     The decision is credited to a Gaussian of the tree as it is now, drawn from P(Gaussian | stimulus, raw),
     and weighted by min(1, its density now / its density then).
     """
-    stimulus, x = prepare(config, state, decision.stimulus)
+    given = checks.precise("decision.stimulus", decision.stimulus, (config.stimulus_dim,))
+    if decision.remainder is not None:
+        rest = checks.array("decision.remainder", decision.remainder, (config.stimulus_dim,))
+        given = Precise(given.value, given.remainder + rest)
+    stimulus, x = prepare(config, state, given)
     raw = checks.array("decision.raw", decision.raw, (config.response_dim,))
     then = checks.array("decision.log_prob", decision.log_prob, ())
-    reward = checks.array("reward", reward, ())
-    valid = all_finite((stimulus, raw, then, reward))
 
     credit_key, learn_key = jax.random.split(key)
     drive = driver(config.rule)
     visit = drive.visit(state.nodes, x)
     candidates = drive.candidates(state.nodes, x, visit)
-    densities, noises = explain(config, candidates, raw)
+    densities, noises = explain(state, candidates, raw)
     culprit = jax.random.categorical(credit_key, densities)
     node, expert, noise = take((candidates.node, candidates.expert, noises), culprit)
     weight = jnp.exp(jnp.minimum(special.logsumexp(densities) - then, 0))
-    visit, trial = drive.revisit(state.nodes, x, visit, node), Trial(x, expert, noise, reward, weight)
-    return learn(config, state, learn_key, stimulus, visit, trial, valid)
+    visit, trial = drive.revisit(state.nodes, x, visit, node), Trial(x, expert, noise, jnp.zeros(()), weight)
+    return learn(config, state, learn_key, stimulus, visit, trial, reward, all_finite((raw, then)))
 
 
 def learn(
@@ -179,18 +132,22 @@ def learn(
     stimulus: Float[Array, " dx"],
     visit: Visit,
     trial: Trial,
-    valid: Bool[Array, ""],
+    reward: ArrayLike | Precise,
+    sound: Bool[ArrayLike, ""] = True,
 ) -> tuple[State, Info]:
-    """Hand a trial, with its reward still in the user's units, to the driver. Keep the units and counters."""
+    """Give a trial its reward in standard units, and hand it to the driver. Keep the units and counters."""
+    earned = state.rewards.relative(jax.tree.map(jnp.atleast_1d, checks.precise("reward", reward, ())))
+    counted = state.step < loop.MAX_STEPS
+    valid = jnp.isfinite(earned[0]) & jnp.isfinite(stimulus).any() & counted & sound
     ready = valid & ~state.rewards.waiting & (trial.weight > _WEIGHTLESS)
-    standard = trial.replace(reward=units.scores(state.rewards, trial.reward[None])[0])
+    standard = trial.replace(reward=units.scores(state.rewards, earned)[0])
     nodes, events = driver(config.rule).learn(state.nodes, key, visit, standard, ready)
-    rewards = calibrate(state.rewards, trial.reward[None], valid, units.measure_rewards)
+    rewards = calibrate(state.rewards, earned, valid, units.measure_rewards)
     state = state.replace(
         nodes=nodes,
         stimuli=calibrate(state.stimuli, stimulus, valid, units.measure_stimuli),
         rewards=rewards.forget(events.recalibrate),
-        step=state.step + 1,
+        step=state.step + counted,
         skipped=state.skipped + ~valid,
     )
     stale = valid & ~(trial.weight >= _STALE)

@@ -1,6 +1,5 @@
 """Whole runs as one program."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core import checks, loop
 from jaxrl_tree.core.loop import EVERYTHING, Record
-from jaxrl_tree.core.pytree import Struct, all_finite, static
-from jaxrl_tree.tree import learner, units
+from jaxrl_tree.core.pytree import Struct, static
+from jaxrl_tree.tree import learner
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.driver import driver
-from jaxrl_tree.tree.learner import State
 from jaxrl_tree.tree.rule import Trial
+from jaxrl_tree.tree.state import State, init, public
 
 _OBSERVE, _ACT, _REWARD, _LEARN = range(4)  # the random streams
 
@@ -61,7 +60,7 @@ class History(Struct):
     skipped: Bool[Array, " rows"]
 
 
-@functools.partial(jax.jit, static_argnames=("num_steps", "record", "progress"))
+@public(static=("num_steps", "record", "progress"))
 def run(
     config: Config,
     state: State,
@@ -96,10 +95,10 @@ def train(
     progress: bool = False,
 ) -> tuple[State, History]:
     """`run` from `init`."""
-    return run(config, learner.init(config), key, task, num_steps, record=record, progress=progress)
+    return run(config, init(config), key, task, num_steps, record=record, progress=progress)
 
 
-@functools.partial(jax.jit, static_argnames=("num_steps", "record", "progress"))
+@public(static=("num_steps", "record", "progress"))
 def run_closed_loop(
     config: Config,
     state: State,
@@ -140,14 +139,14 @@ def _step(
 ) -> tuple[State, PyTree, History]:
     """One fresh decision: who made it is known, so it needs neither a density nor a weight."""
     keys = [jax.random.fold_in(stream, state.step) for stream in streams]
-    stimulus, x = learner.prepare(config, state, stimulus)
+    relative, x = learner.prepare(config, state, stimulus)
     visit, y, expert, noise = driver(config.rule).respond(state.nodes, x, keys[_ACT])
-    response = jnp.clip(units.user_response(config, y), config.low, config.high)
+    response = config.clip(state.responses.restore(y))
     world, reward = outcome(keys[_REWARD], response)
     reward = checks.array("reward", reward, ())
-    valid = all_finite((stimulus, reward))
+    stimulus = checks.array("stimulus", stimulus, (config.stimulus_dim,))
     trial = Trial(x, expert, noise, reward, jnp.ones(()))
-    state, info = learner.learn(config, state, keys[_LEARN], stimulus, visit, trial, valid)
+    state, info = learner.learn(config, state, keys[_LEARN], relative, visit, trial, reward)
     row = History(
         reward, None, stimulus, response, state.leaves, info.grew, info.pruned, info.full, info.skipped
     )

@@ -8,16 +8,17 @@ import numpy as np
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.distribution import gaussians
-from jaxrl_tree.tree.learner import State
+from jaxrl_tree.tree.state import State, under
 
 
 def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
     """The tree's size, then a line per node. A leaf shows its mass, its centre and its responses there."""
     masses, joint = jax.device_get(gaussians(config, state))
+    state = under(config, state)
     dx, links = config.stimulus_dim, jax.device_get(state.nodes.branches.links).fields
-    centres = np.asarray(units.user_stimulus(state.stimuli, joint.mean[:, 0, :dx]))
-    responses = np.asarray(units.user_response(config, joint.mean[..., dx:]))
-    noises = np.linalg.norm(joint.factor[..., dx:, dx:], axis=-1) * np.asarray(units.half_width(config))
+    centres = units.user_stimulus(state.stimuli, joint.mean[:, 0, :dx])
+    responses = np.asarray(state.responses.restore(joint.mean[..., dx:]))
+    noises = np.linalg.norm(joint.factor[..., dx:, dx:], axis=-1) * np.asarray(state.responses.spread)
 
     def numbers(values: np.ndarray) -> str:
         return np.array2string(values, threshold=6, edgeitems=2, formatter={"float_kind": "{:.3g}".format})

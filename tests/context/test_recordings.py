@@ -39,9 +39,9 @@ def test_the_family_draws_from_the_prior_and_replays_the_inputs(population):
     drawn = jax.vmap(family.context)(keys)
     assert (drawn["level"].mean(), drawn["slope"].mean()) == pytest.approx((4000, 0.02), rel=0.1)
     assert (drawn["level"].std(), drawn["slope"].std()) == pytest.approx((30, 0.005), rel=0.25)
-    xs, ys = jax.vmap(lambda key: family.read(key, GUESS, jnp.int32(3)))(keys)
+    xs, ys = jax.vmap(family.read, (0, 0, None))(keys, drawn, jnp.int32(3))
     assert set(np.asarray(xs)) == {np.float32(x[3]) for x, _ in recordings().values()}
-    assert ys.std() == pytest.approx(0.5, rel=0.1)
+    assert (ys - jax.vmap(family.model)(drawn, xs)).std() == pytest.approx(0.5, rel=0.1)
 
 
 def test_rows_that_are_not_finite_are_as_good_as_absent():
@@ -70,7 +70,7 @@ def test_each_output_gets_its_own_noise():
         (([1.0, 2.0, 3.0], [1.0, np.nan, 2.0]), "unit 'odd' has too few rows"),
         (([1.0, 2.0, 3.0], [1.0, 2.0]), "unit 'odd' has xs of shape"),
         (([1.0, 2.0, 3.0], [[1.0], [2.0], [3.0]]), r"unit 'odd' has readings of shape \(1,\)"),
-        (([1.0, 2.0, 3.0], ["a", "b", "c"]), "ys of unit 'odd' must hold arrays of numbers"),
+        (([1.0, 2.0, 3.0], ["a", "b", "c"]), "ys of unit 'odd' must be numbers"),
         (([5.0, 5.0, 5.0], [1.0, 2.0, 3.0]), "fit of unit 'odd' failed: its rows do not determine"),
     ],
 )
@@ -83,3 +83,24 @@ def test_a_unit_on_which_the_model_is_undefined_is_named():
     units = {"fine": ([1.0, 2.0], [0.0, 0.7]), "negative": ([-1.0, 2.0], [0.0, 0.7])}
     with pytest.raises(ValueError, match=r"fit of unit 'negative' failed: .* not finite at the guess"):
         context.from_recordings(lambda a, x: a * jnp.log(x), 1.0, units)
+
+
+def affine(p, x):
+    return p[0] * x + p[1]
+
+
+def test_tiny_readings_are_fitted_from_a_far_guess():
+    xs = np.linspace(0, 1, 20)
+    units = {slope: (xs, 1e-7 * (slope * xs + 2 + 0.01 * np.sin(9 * xs))) for slope in (3, 5)}
+    np.testing.assert_allclose(
+        context.from_recordings(affine, [1.0, 1.0], units).fits[5], [5e-7, 2e-7], rtol=0.01
+    )
+
+
+def test_a_wild_reading_is_set_aside_and_counted():
+    xs, rng = np.linspace(0, 1, 50), seeds.rng()
+    units = {i: (xs, 5 * xs + i + rng.normal(0, 0.1, 50)) for i in range(30)}
+    units[7][1][-1] = 9999
+    population = context.from_recordings(affine, [1.0, 1.0], units)
+    assert (population.mean[0], population.noise) == pytest.approx((5, 0.1), abs=0.05)
+    assert population.pooled[0] == pytest.approx(5, abs=0.1) and population.wild == {7: 1}

@@ -78,7 +78,7 @@ def test_a_model_may_close_over_a_vmapped_value():
         (np.zeros(4), np.zeros((4, 1)), r"y has shape \(4, 1\), expected \(4,\)"),
         (np.zeros(4), 0.0, r"y has shape \(\), expected \(4,\)"),
         (np.zeros(3), np.zeros(4), r"x has shape \(3,\), expected \(4,\)"),
-        ("fast", np.zeros(4), "x must be an array of numbers"),
+        ("fast", np.zeros(4), "x must be numbers"),
     ],
 )
 def test_a_wrong_shape_is_named_not_broadcast(halfway, x, y, message):

@@ -27,7 +27,9 @@ def test_calibration_follows_the_units(gain, offset):
     median = np.sort(NOISE[:WINDOW])[WINDOW // 2]
     limit = np.sort(np.abs(NOISE[:WINDOW] - median))[-4]
     winsorised = np.clip(NOISE[:WINDOW], median - limit, median + limit)
-    assert (float(found.centre[0]) - offset) / gain == pytest.approx(winsorised.mean(), abs=2e-3)
+    assert (float(found.origin[0]) + float(found.centre[0]) - offset) / gain == pytest.approx(
+        winsorised.mean(), abs=2e-3
+    )
     assert float(found.spread[0]) / gain == pytest.approx(winsorised.std(), rel=2e-3)
 
 

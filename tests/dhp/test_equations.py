@@ -54,7 +54,8 @@ def test_no_critic_is_truncated_backpropagation():
 
 def test_descent_is_optax_with_clipping_and_a_cosine_schedule():
     ours = dhp.Optimiser.create(0.1, 5, factory=optax.adam)
-    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(0.1, 5)))
+    rates = optax.join_schedules([optax.cosine_decay_schedule(0.1, 5), optax.constant_schedule(0.01)], [5])
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rates))
     weights = jnp.array([3.0, -0.2])
     trainee, moments = ours.init(weights), theirs.init(weights)
     for _ in range(7):

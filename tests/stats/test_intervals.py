@@ -38,7 +38,27 @@ def test_values_agree_with_scipy():
     np.testing.assert_allclose(stats.iqm(values, axis=1).value, scipy.stats.trim_mean(values, 0.25, 1))
     student = scipy.stats.ttest_1samp(values[0], 0).confidence_interval()
     assert np.diff(stats.mean(values[0])[1:]) == pytest.approx(np.diff(student), rel=0.05)
-    assert f"{stats.mean([2, 2, 2]):.1f}" == "2.0 [2.0, 2.0]"
+
+
+@pytest.mark.parametrize("wins", [0, 1, 9, 15, 16])
+def test_yes_no_outcomes_get_clopper_and_pearsons_interval(wins):
+    exact = scipy.stats.binomtest(wins, 16).proportion_ci()
+    np.testing.assert_allclose(stats.mean(np.arange(16) < wins), [wins / 16, *exact], atol=1e-9)
+    assert f"{stats.mean([2] * 16):.1f}" == "2.0 [1.6, 2.0]"
+
+
+@pytest.mark.parametrize("seeds", [5, 16, 100])
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.9])
+def test_intervals_hold_their_rate_on_yes_no_and_nearly_constant_outcomes(seeds, rate):
+    rng = np.random.default_rng(4)
+    wins, others = rng.random((2, seeds, REPEATS)) < np.array([rate, 0.8])[:, None, None]
+    found = stats.mean(wins)
+    assert coverage(found, rate) >= 0.93 and found.low.min() >= 0 and found.high.max() <= 1
+    assert coverage(stats.iqm(wins), np.clip(2 * rate - 0.5, 0, 1)) >= 0.93
+    assert coverage(stats.paired(wins, others), rate - 0.8) >= 0.93
+    assert coverage(stats.mean(500 - 300 * (wins & ~others)), 500 - 60 * rate) >= 0.93
+    rough = 0.01 + 0.98 * wins + rng.uniform(-0.005, 0.005, wins.shape)
+    assert coverage(stats.mean(rough, bounds=(0, 1)), 0.01 + 0.98 * rate) >= 0.93
 
 
 @pytest.mark.parametrize(
@@ -47,6 +67,8 @@ def test_values_agree_with_scipy():
         (lambda: stats.mean([1.0]), "at least 2 seeds"),
         (lambda: stats.iqm([1, np.nan, 2]), r"nan at index \[1\]"),
         (lambda: stats.paired([1, 2], [1, 2, 3]), r"\(2,\).*\(3,\)"),
+        (lambda: stats.mean(np.ma.array([1, 2, 3], mask=[0, 1, 0])), r"nan at index \[1\]"),
+        (lambda: stats.mean([1, 2], bounds=(0, 1)), "outside the bounds"),
         (lambda: stats.mean([1, 2], confidence=95), "confidence"),
     ],
 )

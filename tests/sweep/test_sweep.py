@@ -217,3 +217,17 @@ def test_a_folder_with_other_settings_is_refused_and_left_alone(tmp_path, functi
 def test_bad_arguments_are_named(seeds, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         run(toy, seeds, settings)
+
+
+def test_a_folder_is_not_resumed_with_other_random_numbers(tmp_path):
+    sweep.run(jax.random.normal, 2, folder=tmp_path, progress=False)
+    with jax.threefry_partitionable(False), pytest.raises(ValueError, match="jax_threefry_partitionable"):
+        sweep.run(jax.random.normal, 2, folder=tmp_path, progress=False)
+
+
+@pytest.mark.parametrize("start", [3_000_000_000, 1.8e9])
+def test_settings_that_jax_cannot_hold_reach_the_function_whole(start):
+    result = sweep.run(
+        lambda key, t: jnp.float32(t - start), 1, {"t": [start + 1, start + 2]}, progress=False
+    )
+    assert result.values.ravel().tolist() == [1, 2]

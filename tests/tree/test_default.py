@@ -57,7 +57,7 @@ def test_the_mean_step_is_the_natural_gradient():
     after = jax.tree.map(np.asarray, after)
     rate, mean = float(RULE.learning_rate) * 0.02, functools.partial(np.average, weights=weights)
     assert mean(after.mean[:, 0]) == pytest.approx(rate * 2 * 0.1**2, rel=1e-3)
-    assert mean(after.slope[:, 0, 0]) == pytest.approx(experts.SLOPE_RATE * rate * 2 * 0.1**2 * 0.5, rel=1e-3)
+    assert mean(after.slope[:, 0, 0]) == pytest.approx(rate * 2 * 0.1**2 * 0.5, rel=1e-3)
     assert mean(np.log(after.noise[:, 0, 0] / 0.1)) == pytest.approx(
         -experts.NOISE_RATE * rate * 30 * 0.1**2, rel=0.01
     )

@@ -49,7 +49,9 @@ def test_halting_fathers_respond_as_often_as_the_mixture_says(sine):
 def test_the_density_is_in_the_users_units(sine, rule):
     config, state, _ = sine(rule)
     wide = config.replace(low=100 * config.low + 7, high=100 * config.high + 7)
-    lower = tree.log_prob(config, state, [0.5], [1.0]) - tree.log_prob(wide, state, [0.5], [107.0])
+    lower = tree.log_prob(config, state, [0.5], [1.0]) - tree.log_prob(
+        wide, state.replace(responses=wide.units), [0.5], [107.0]
+    )
     assert lower == pytest.approx(4.6052, abs=1e-3)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from experiments._bandits import play_tree, player
 from jaxrl_tree import Record, tree
 from tests import seeds
 
@@ -46,11 +47,15 @@ def test_a_dose_that_sometimes_does_harm_is_halved():
     assert np.median(doses) == pytest.approx(0.5, abs=0.05) and rms(doses - 0.5).max() < 0.15
 
 
-def test_in_most_runs_a_certain_reward_beats_a_gamble_with_a_worse_mean():
+def test_a_certain_reward_beats_a_gamble_with_a_worse_mean():
     choices, _ = learned(
         lambda key, x, a: jnp.where(a < 0.5, 0.5, jnp.where(jax.random.uniform(key) < 0.05, -20, 1))
     )
-    assert np.median(np.mean(choices < 0.5, 1)) > 0.95
+    assert np.mean(choices < 0.5, 1).min() > 0.85
+
+
+def test_a_constant_reward_does_not_grow_the_tree():
+    assert learned(lambda key, x, a: jnp.where(a < 0.5, 0.7, 0.1 * jax.random.normal(key)))[1].mean() <= 3
 
 
 def cliff(key, x, a, penalty):
@@ -110,3 +115,8 @@ def test_the_units_of_stimuli_recover_from_a_bad_start(wild):
     xs = seeds.rng().uniform(-1, 1, (200, 2))
     responses = [learn(key, np.isin(np.arange(1001), wild)) for key in KEYS[:4]]
     assert np.median(rms(responses - (np.sin(2 * xs[:, 0]) * 0.7 + 0.4 * xs[:, 1]))) < 0.04
+
+
+def test_rewards_a_thousand_steps_late_are_learned_from():
+    play = player(functools.partial(play_tree, delay=1000), ["sine"])
+    assert play("sine", KEYS[:4])["final"].mean() > 0.96

@@ -12,7 +12,7 @@ from jaxrl_tree.context import discerner
 from jaxrl_tree.context.control import observer
 from jaxrl_tree.context.control.controller import Controller, policy
 from jaxrl_tree.context.control.plant import Plant
-from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core import checks, loop, sharding, values
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.core.ravel import ravel
 from jaxrl_tree.core.xla import fusion
@@ -28,10 +28,12 @@ class Estimate(Struct):
     Attributes:
         belief: about the context; `belief.params` is the guess.
         filtered: the plant's state, with the sensors' noise reduced.
+        info: what became of the latest reading.
     """
 
     belief: discerner.Belief
     filtered: Filtered
+    info: discerner.Info
 
 
 class Trajectory(Struct):
@@ -54,11 +56,14 @@ class Trajectory(Struct):
     changed: Float[Array, " time"] | None
 
 
+@sharding.local
 def start(controller: Controller, plant: Plant, reading: PyTree) -> Estimate:
     """The estimate from a first reading of the state. What is missing from it is taken as the mean start."""
     belief, flat = discerner.prior(controller.discerner), plant.flat("reading", reading)
+    missing = ~jnp.isfinite(flat)
+    info = discerner.Info(missing.all(), missing.sum(dtype=jnp.int32), jnp.asarray(False))
     flat = jnp.where(jnp.isfinite(flat), flat, controller.policy.units.state.centre[: len(flat)])
-    return Estimate(belief, Filtered.of(flat, ravel(belief.params)))
+    return Estimate(belief, Filtered.of(flat, ravel(belief.params)), info)
 
 
 @jax.jit
@@ -67,18 +72,27 @@ def act(controller: Controller, plant: Plant, estimate: Estimate) -> Action:
     return policy(controller, plant, plant.nested(estimate.filtered.state), estimate.belief.params)
 
 
-@jax.jit
+@sharding.local
 def observe(
     controller: Controller, plant: Plant, estimate: Estimate, action: Action, reading: PyTree
 ) -> Estimate:
     """Take in the action that was applied and the reading that followed. NaN marks a missing value."""
-    x = estimate.filtered, conform("action", action, jnp.zeros(plant.action_dim))
-    y = plant.flat("reading", reading)
-    belief, _ = discerner.observe(controller.discerner, estimate.belief, x, y)
+    discerner.refuse_foreign(controller.discerner, estimate.belief)
+    action = conform("action", action, jax.ShapeDtypeStruct((plant.action_dim,), values.precision()))
+    return _observe(controller, plant, estimate, action, conform("reading", reading, plant.zeros[0]))
+
+
+@jax.jit
+def _observe(
+    controller: Controller, plant: Plant, estimate: Estimate, action: Action, reading: PyTree
+) -> Estimate:
+    x, y = (estimate.filtered, action), ravel(reading)
+    belief, info = discerner.observe(controller.discerner, estimate.belief, x, y)
     changed = jnp.zeros(()) if belief.changed is None else belief.changed
-    return Estimate(belief, observer.observe(plant, controller.slack, belief.params, x, y, changed))
+    return Estimate(belief, observer.observe(plant, controller.slack, belief.params, x, y, changed), info)
 
 
+@sharding.local
 def simulate(
     controller: Controller,
     key: PRNGKeyArray,
@@ -104,6 +118,7 @@ def simulate(
     return _simulate(controller, plant, world, _script(key, world, num_steps, contexts, pushes))
 
 
+@sharding.local
 def rollout(
     feedback: Callable[[Array, PyTree, PyTree], Action],
     key: PRNGKeyArray,

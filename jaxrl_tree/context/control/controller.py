@@ -29,7 +29,7 @@ class Config(Struct):
     @classmethod
     def create(
         cls,
-        discount: float | Array = 0.99,
+        discount: float | Array | None = None,
         *,
         mismatch: float | Array = 0.2,
         policy: dhp.Config | None = None,
@@ -38,13 +38,15 @@ class Config(Struct):
         """The defaults.
 
         Args:
-            discount: of the plant's cost, per step.
+            discount: of the plant's cost, per step; by default 0.99.
             mismatch: the error allowed to one step of the model, as a share of the context's effect on it.
             policy: a `dhp.Config`, in place of the default one and of `discount`.
             discerner: a `context.Config`, in place of the default one.
         """
+        if discount is not None and policy is not None:
+            raise ValueError("discount cannot be used beside policy: give it to dhp.Config.create instead")
         return cls(
-            dhp.Config.create(discount) if policy is None else policy,
+            dhp.Config.create(0.99 if discount is None else discount) if policy is None else policy,
             DiscernerConfig.create() if discerner is None else discerner,
             checks.setting("mismatch", mismatch),
         )

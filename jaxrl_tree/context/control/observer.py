@@ -38,9 +38,14 @@ def observe(
     prior = two_stage.predict(
         filtered, lambda c, s: plant.advance(unravel(c, context), s, action), ravel(context)
     )
+    # An action or a guess that is not finite predicts nothing, so the last state stands until it is read.
+    lost = ~jnp.isfinite(prior.state)
+    prior = prior.replace(state=jnp.where(lost, filtered.state, prior.state))
     disturbed = 1 - (_DISTURBANCE * noise / (reading - prior.state)) ** 2
     gain = jnp.fmax(two_stage.steady_gain(slack, noise), disturbed)  # NaN, from 0 / 0, loses every fmax
-    return two_stage.update(prior, reading, jnp.fmax(gain, jnp.maximum(_LEAST_GAIN, changed)))
+    return two_stage.update(
+        prior, reading, jnp.fmax(gain, jnp.fmax(jnp.where(lost, 1, _LEAST_GAIN), changed))
+    )
 
 
 def family(plant: Plant, actions: Calibration, noise: Vector) -> Family:

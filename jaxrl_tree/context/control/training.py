@@ -12,7 +12,7 @@ from jaxrl_tree.context import training as discerning
 from jaxrl_tree.context.control import observer
 from jaxrl_tree.context.control.controller import Config, Controller, with_networks
 from jaxrl_tree.context.control.plant import Plant, Vector
-from jaxrl_tree.core import checks, loop
+from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.core.xla.masked import once
 from jaxrl_tree.dhp import jacobians, trainer
@@ -61,6 +61,7 @@ class History(Struct):
     discerner: discerning.Progress
 
 
+@sharding.local
 def init(config: Config, key: PRNGKeyArray, plant: Plant) -> State:
     """Both learners, untrained. Its `controller` is the `like` with which to load a saved one.
 
@@ -74,12 +75,14 @@ def init(config: Config, key: PRNGKeyArray, plant: Plant) -> State:
     return _hand_over(config, key, plant, learner)
 
 
+@sharding.local
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, plant: Plant) -> tuple[State, History]:
     """One update of the policy, or of the discerner once the policy has had `config.policy.num_steps`."""
     return _update(config, state, plant, key, key, key)
 
 
+@sharding.local
 def run(
     config: Config,
     state: State,
@@ -97,11 +100,15 @@ def run(
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
     state, history = _run(config, state, key, plant, num_steps, record, progress)
-    trainer.refuse_diverged(state.policy, steering.symptom, state, history)
-    trainer.refuse_diverged(state.discerner, discerning.symptom, state, history)
+    steering.report(state.config, key, plant.problem, state.policy, state, history)
+    family = observer.family(plant, state.policy.units.action, state.noise)
+    trainer.refuse_diverged(
+        state.discerner, functools.partial(discerning.symptom, key, family), state, history
+    )
     return state, history
 
 
+@sharding.local
 def train(
     config: Config, key: PRNGKeyArray, plant: Plant, *, progress: bool = False
 ) -> tuple[Controller, History]:
@@ -117,6 +124,7 @@ def train(
     return controller, History(history, discerner_history)
 
 
+@sharding.local
 def attach_discerner(
     config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State, *, progress: bool = False
 ) -> tuple[Controller, discerning.Progress]:

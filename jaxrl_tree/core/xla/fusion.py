@@ -17,6 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from jaxrl_tree.core import device, linalg
+from jaxrl_tree.core.pytree import hoist
 
 T = TypeVar("T")
 
@@ -60,8 +61,11 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 def _fusible(equation: core.JaxprEqn) -> bool:
     name, shapes = equation.primitive.name, [getattr(v.aval, "shape", ()) for v in equation.invars]
-    if name == "dot_general":  # products with a vector need no library call
-        return min(map(len, shapes)) == 1 and max(map(math.prod, shapes)) <= 512 * 512
+    if name == "dot_general":  # a matrix times a vector needs no library call; two vectors are a reduction
+        ranks, size = sorted(map(len, shapes)), max(map(math.prod, shapes))
+        (_, _), (batch, _) = equation.params["dimension_numbers"]
+        matrix = ranks == [1, 2] and not batch and min(max(shapes, key=len)) > 1
+        return ranks[0] == 1 and (size <= 512 * 512 if matrix else size < linalg.LARGE)
     if name.startswith("reduce_") and math.prod(shapes[0]) >= linalg.LARGE:
         return False
     return name in _FUSIBLE
@@ -98,18 +102,16 @@ def one_kernel(function: Callable[..., T], *arguments: Any) -> T:
     Under `vmap` on a CPU the members of the batch run one after another, so that each still is one kernel
     and really skips its untaken branches. Other devices, and programs with `obstacles`, get plain `vmap`.
     """
-    # Tracing turns whatever `function` closes over, vmapped values too, into explicit inputs.
-    program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    evaluate, operands, structure = hoist(function, *arguments)
+    if not enabled() or obstacles(evaluate.args[0]):
+        return jax.tree.unflatten(structure, evaluate(*operands))
 
-    operands = [*program.consts, *jax.tree.leaves(arguments)]
+    def filled(*given: Any) -> list[Any]:
+        """A kernel takes no empty array, so those are made inside it."""
+        rest = iter(given)
+        return evaluate(*(next(rest) if jnp.size(x) else jnp.zeros(x.shape, x.dtype) for x in operands))
 
-    def evaluate(*operands: Any) -> list[Any]:
-        split = len(program.consts)
-        return jax.core.eval_jaxpr(program.jaxpr, list(operands[:split]), *operands[split:])
-
-    fuse = enabled() and not obstacles(program.jaxpr) and all(map(jnp.size, operands))
-    outputs = _kernel(evaluate)(*operands) if fuse else evaluate(*operands)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return jax.tree.unflatten(structure, _kernel(filled)(*filter(jnp.size, operands)))
 
 
 def _kernel(evaluate: Callable[..., list[Any]]) -> Callable[..., list[Any]]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxrl_tree.core import device
+from jaxrl_tree.core import device, linalg
 from jaxrl_tree.core.xla import fusion
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def write(table: T, row: T, *index: ArrayLike, where: ArrayLike = True) -> T:
         if where is not True:
             new = jnp.where(where, new, read(leaf, *index))
         block = new.reshape((1,) * len(index) + leaf.shape[len(index) :])
-        return lax.dynamic_update_slice(leaf, block, _corner(leaf, index), allow_negative_indices=False)
+        return linalg.overwrite(leaf, block, *index)
 
     return jax.tree.map(put, row, table, is_leaf=lambda x: x is None)
 

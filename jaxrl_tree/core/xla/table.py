@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, select, static
 from jaxrl_tree.core.xla import fusion
 
@@ -121,9 +122,8 @@ class Table(Struct, Generic[R]):
         (values, result), arrays = self.read(row, changes), dict(self.arrays)
         for column, value in zip(self.columns, values, strict=True):
             if value is not None:
-                array, corner = arrays[column.dtype], _corner(row, column)
-                arrays[column.dtype] = lax.dynamic_update_slice(
-                    array, value.astype(array.dtype).reshape(1, -1), corner, allow_negative_indices=False
+                arrays[column.dtype] = linalg.overwrite(
+                    arrays[column.dtype], value.reshape(1, -1), row, column.start
                 )
         return self.replace(arrays=arrays), result
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import Struct, put, take
+from jaxrl_tree.core.pytree import Struct, put, select, take
 from jaxrl_tree.tree.rule import Policy, Scalar
 
 COUNT = 4
@@ -22,11 +22,13 @@ _MAX_NOISE = 0.5
 HARDSHIP = 20.0  # how much longer a new expert takes to find a peak with several responses than with one
 
 CAUTION = 2.8  # standard errors taken off a value to find the leader: more trusts a lucky newcomer less
-OPTIMISM = 3.7  # how far an expert may yet rise, in deviations past the leader's: more finds hidden peaks
+OPTIMISM = 2.8  # how far an expert may yet rise, in deviations past the leader's: more finds hidden peaks
+OPTIMISMS = 3.7  # the same with several responses, where a second solution takes longer to reach
 UNREST = 0.6  # the gap that is a tie while the leader still moves, in the leaders' deviations
 TIE_CAP = 20.0  # a tie is never wider than this many of those, however bad the worst response is
 SAME = 0.27  # experts whose responses are this close have found one solution, and only the better is favoured
 REDUNDANCY = 8.0  # how much less often such a copy is tried
+_EDGE = 0.9  # a mean past this is at a bound
 _POWER = 4  # of the tails of the shares: lower explores more
 
 FORGETTING = 0.062  # 1 / an expert's window at full gain: more follows a change sooner, with more noise
@@ -34,11 +36,12 @@ RISE = 0.35  # of the log gain, with the agreement of successive gradients
 FALL = 0.8  # and its fall with their noise. The ratio sets the signal at which the gain holds
 LAG = 5.5  # how much longer the steps and how much wider the noise of an expert that is behind
 NOISE_RATE = 0.29  # of L beside that of b: more narrows sooner, and may narrow short of the peak
-SLOPE_RATE = 1.0  # of B, likewise
 SLOPE_DECAY = 0.01  # keeps slopes on irrelevant stimuli from wandering, and biases the others
 MOMENTUM = 0.025  # the share of each step that is kept as a velocity: it follows a drift, and overshoots
 FRICTION = 0.0045  # the share of that velocity lost at each trial
-LEVERAGE = 1.0  # a stimulus counts for less past this multiple of its usual leverage
+WARINESS = 3.0  # how much shorter the steps are on wholly stale rewards, whose gradients would overshoot
+_STALENESS_RATE = 0.05
+_ROUNDING = 1e-5  # residuals below this share of the value are rounding, and no advantage
 _MOST_DECAYED = 8  # stimuli past which the decay of slopes grows no more
 _VALUE_SLOPE_RATE = 0.25  # the most by which one reward moves c
 _TINY = 1e-30
@@ -72,6 +75,7 @@ class Experts(Struct):
         gain: k, in (0, 1].
         evolution_path: p, the recent mean of its gradients on b, on the size of L, and on v.
         copy: 1 while a better expert gives the same responses.
+        staleness: the recent mean of 1 - weight: how far it has moved since the decisions were made.
     """
 
     mean: Float[Array, "*experts dy"]
@@ -86,6 +90,7 @@ class Experts(Struct):
     gain: Float[Array, "*experts"]
     evolution_path: Float[Array, "*experts dy+2"]
     copy: Float[Array, "*experts"]
+    staleness: Float[Array, "*experts"]
 
 
 class Standing(Policy):
@@ -124,6 +129,7 @@ def fresh(dx: int, dy: int, value: Scalar, variance: Scalar) -> Experts:
             zero + 1,
             still,
             zero,
+            zero,
         )
 
     return jax.vmap(start)(jnp.array(means))
@@ -137,19 +143,21 @@ def hardship(dy: int) -> float:
 def rank(settings: Settings, pooled: Scalar, team: Experts, u: Float[Array, " dx"]) -> Standing:
     """Shares fall as a Student density of the gap to the leader. `pooled` is S^2, the leaders' variance.
 
-    With the squared standard error e^2 = max(s^2, S^2) / (m + 1), the leader * maximises v - CAUTION e, and
+    The squared standard error is e^2 = max(s^2 / (m + 1), S^2 / (n + 1)), whose second part allows for rare
+    rewards that n trials have not shown. The leader * maximises v - CAUTION e, and
 
         gap = max(0, v* - v - OPTIMISM k max(0, s - s*) / sqrt(size))
         share ~ (1 + gap^2 / (e^2 + tie^2))^-4 + (1 + n / probation)^-4
     """
     values, deviation = team.value + linalg.matvec(team.value_slope, u), jnp.sqrt(team.variance)
-    error = jnp.maximum(team.variance, pooled) / (team.memory + 1)
+    error = jnp.maximum(
+        team.variance / (team.memory + 1), pooled / (jnp.maximum(team.trials, team.memory) + 1)
+    )
     best = jnp.argmax(values - CAUTION * jnp.sqrt(error)).astype(jnp.int32)
     top, top_deviation, top_gain = take((values, deviation, team.gain), best)
     # At a high gain, variance is signal: rewards that vary more than the leader's promise improvement.
-    bonus = (
-        OPTIMISM / _size(u) ** 0.5 * (1 - team.copy) * team.gain * jnp.maximum(deviation - top_deviation, 0)
-    )
+    optimism = (OPTIMISM if team.mean.shape[-1] == 1 else OPTIMISMS) / _size(u) ** 0.5
+    bonus = optimism * (1 - team.copy) * team.gain * jnp.maximum(deviation - top_deviation, 0)
     gap = jnp.maximum(top - values - bonus, 0)
     tie = jnp.minimum((settings.tolerance * (top - values.min())) ** 2, TIE_CAP**2 * pooled)
     width = error + (1 - team.copy) * tie + (UNREST / _size(u) * top_gain) ** 2 * pooled + _TINY
@@ -164,7 +172,7 @@ def rank(settings: Settings, pooled: Scalar, team: Experts, u: Float[Array, " dx
 
 def leverage(u: Float[Array, " dx"]) -> Scalar:
     """Below 1 for a stimulus far enough out to swing the slopes, such as one moving into new ground."""
-    return jnp.minimum(1, LEVERAGE * (len(u) + 1) / (1 + linalg.dot(u, u)))
+    return jnp.minimum(1, (len(u) + 1) / (1 + linalg.dot(u, u)))
 
 
 def appraise(
@@ -187,7 +195,16 @@ def appraise(
         variance=variance,
         memory=memory,
     )
-    return expert, weight * residual * jax.lax.rsqrt(variance + pooled + _TINY)
+    floor = (_ROUNDING * expert.value) ** 2 + _TINY
+    return expert, weight * residual * jax.lax.rsqrt(variance + pooled + floor)
+
+
+def tempt(expert: Experts, windfall: Scalar) -> Experts:
+    """After a gain too large to be believed yet: s^2 takes it in, so that the expert is tried again.
+
+    Otherwise the experts that earn a rare payoff are dropped before it has come often enough to count.
+    """
+    return expert.replace(variance=jnp.maximum(expert.variance, windfall**2 / (expert.memory + 1)))
 
 
 def adapt(expert: Experts, u: Array, z: Float[Array, " dy"], advantage: Scalar, weight: Scalar) -> Experts:
@@ -209,6 +226,7 @@ def adapt(expert: Experts, u: Array, z: Float[Array, " dy"], advantage: Scalar, 
         gain=jnp.clip(expert.gain * jnp.exp(jnp.clip(change, -1, 1)), least, 1),
         evolution_path=expert.evolution_path + forgetting * (gradient - weight * expert.evolution_path),
         trials=expert.trials + weight,
+        staleness=expert.staleness + _STALENESS_RATE * (1 - weight - expert.staleness),
     )
 
 
@@ -222,13 +240,15 @@ def climb(
 ) -> Experts:
     """A natural gradient step at the rate r = learning_rate sqrt(k), shorter where there are more parameters:
 
-    b += r a L z,      B += r a L z u',      L <- L exp(r a (z z' - I) / 2)
+        b += r a L z,      B += r a L z u',      L <- L exp(r a (z z' - I) / 2)
+
+    Late rewards tell of where the expert was, so r is divided by 1 + WARINESS staleness.
     """
     dx, dy, size = len(u), len(z), _size(u)
     root = jnp.sqrt(expert.gain)
     path = expert.evolution_path[:dy] * (jnp.abs(expert.mean) < 1)  # one that pushes at a bound is not behind
     rate, lag, deviation = (
-        settings.learning_rate * root,
+        settings.learning_rate * root / (1 + WARINESS * expert.staleness),
         LAG * linalg.dot(path, path) / dy,
         linalg.diagonal(expert.noise),
     )
@@ -240,7 +260,7 @@ def climb(
     mean = jnp.clip(expert.mean + step + weight * velocity, -reach, reach)
 
     decay = SLOPE_DECAY * min(dx - 1, _MOST_DECAYED) * weight * root * deviation[:, None] * expert.slope
-    slope = expert.slope + SLOPE_RATE * rate / (size**0.75 * dy**0.5) * (linalg.outer(direction, u) - decay)
+    slope = expert.slope + rate / (size**0.75 * dy**0.5) * (linalg.outer(direction, u) - decay)
 
     widening = advantage * linalg.outer(z, z) + (weight * lag / (size * dy) ** 0.5 - advantage) * jnp.eye(dy)
     noise = stretch(expert.noise, NOISE_RATE * rate / (size * dy) ** 0.5 * widening, settings.min_noise)
@@ -274,6 +294,18 @@ def scatter(team: Experts, pooled: Scalar) -> Experts:
     """For stimuli that have moved to new ground: all but the best expert start again."""
     (dy, dx), best = team.slope.shape[1:], jnp.argmax(team.value)
     return put(fresh(dx, dy, team.value.max(), pooled), best, take(team, best))
+
+
+def retry(team: Experts) -> Experts:
+    """If the leader has fled to a bound, its copies go back to where they started, with no new probation.
+
+    A bound, such as a bid of zero, is often a refuge where a rare payoff never shows.
+    """
+    fled = (jnp.abs(take(team.mean, jnp.argmax(team.value))) > _EDGE).any()
+    dy, dx = team.slope.shape[1:]
+    again = fresh(dx, dy, jnp.zeros(()), jnp.zeros(()))
+    again = again.replace(value=team.value, variance=team.variance, trials=team.trials)
+    return jax.vmap(select)(fled & (team.copy > 0), again, team)
 
 
 def mark_copies(team: Experts) -> Experts:

@@ -26,6 +26,7 @@ from jaxrl_tree.tree.rule import (
 
 FAR = 4.0  # a residual or a scale is far from another at this multiple of it
 POOLING = 0.2  # the rate of S^2 beside that of an expert's own variance
+WINDFALL = 4.0  # the most, in bounds, by which an unbelieved gain tempts: more retries on glitches too
 _WINDOW = 300  # rewards behind the range
 _STREAK = 3  # far residuals in a row, past which they are taken for a fault and ignored
 _NEW_UNITS = 128  # and past which the rewards must have new units
@@ -38,6 +39,7 @@ _WORST_SHORTFALL = 1.5
 
 CROWDING = 6.5  # leaves with which the period between splits doubles
 INHERITANCE = 3.4  # of the gain at a split: half of the data wants twice the gain
+RETRY = 128.0  # reviews of a leaf after which its copies start again, and then at every doubling
 _EXTRAPOLATION = 4.0  # the mean square of u past which the slopes of the values are shrunk
 _HANDFUL = 128  # fewer distinct stimuli than this are meant to be memorised
 _TINY = 1e-30
@@ -149,6 +151,7 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
         better, advantage = experts.appraise(expert, pooled, u, residual, weight)
         better = experts.climb(self, better, u, z, advantage, weight)
         better = experts.adapt(better, u, z, advantage, weight)
+        better = experts.tempt(better, (~leads & (raw > residual)) * jnp.clip(surprise, 0, WINDFALL * bound))
         fingerprint = sketch.of(trial.x)
         node = node.replace(
             experts=put(node.experts, trial.expert, better),
@@ -207,6 +210,8 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
         cell, frame = cells.refit(node.cell, node.window, node.stimulus, shared.time)
         trust = _EXTRAPOLATION / jnp.maximum(node.window.reach, _EXTRAPOLATION)
         team = experts.mark_copies(experts.reframe(team.replace(value_slope=trust * team.value_slope), frame))
+        doublings = jnp.log2(jnp.maximum(cell.reviews - jnp.arange(2), RETRY - 0.5) / RETRY) // 1
+        team = select(doublings[0] > doublings[1], experts.retry(team), team)
         team = select(node.window.moved, experts.scatter(team, shared.scale.variance), team)
 
         period = self.period * dy * (dx + 1) / 2 * (1 + place.leaves / CROWDING)

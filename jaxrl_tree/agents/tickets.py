@@ -1,0 +1,49 @@
+"""The decisions that wait for a reward."""
+
+import numbers
+import secrets
+from collections import OrderedDict
+from typing import Any
+
+_LIVES = 2**52  # tickets stay below 2**53, so that JSON and float64 hold them
+
+
+class Tickets:
+    """Numbers each decision, and keeps its row until it is told or expires.
+
+    Every life of an agent numbers its tickets from a random point. So one that was given out after the last
+    save, and lost in a crash, is not given out again to another decision.
+
+    Attributes:
+        limit: how many may wait.
+        count: decisions in all lives. It picks their random numbers.
+        expired: how many have expired.
+        rows: those that wait, oldest first.
+    """
+
+    def __init__(self, limit: int, count: int = 0, expired: int = 0) -> None:
+        self.limit, self.count, self.expired = limit, count, expired
+        self.rows: OrderedDict[int, list[float]] = OrderedDict()
+        self._first = self._next = secrets.randbelow(_LIVES)
+
+    def issue(self, row: list[float]) -> int:
+        """The ticket for one more decision."""
+        ticket, self._next, self.count = self._next, self._next + 1, self.count + 1
+        self.rows[ticket] = row
+        if len(self.rows) > self.limit:
+            self.rows.popitem(last=False)
+            self.expired += 1
+        return ticket
+
+    def check(self, ticket: Any) -> None:
+        """Raise unless this ticket waits."""
+        whole = isinstance(ticket, numbers.Integral) and not isinstance(ticket, bool)
+        if whole and ticket in self.rows:
+            return
+        if whole and self._first <= ticket < self._next:
+            cause = f", or expired as more than {self.limit} were pending" if self.expired else ""
+            raise ValueError(f"ticket {ticket} was already told{cause}")
+        raise ValueError(
+            f"ticket {ticket!r} is unknown: this agent never gave it out. One from before a restart counts "
+            "only if it was pending at the save, and only once"
+        )
