@@ -20,7 +20,11 @@ from jaxrl_tree.tasks.bandits import Bandit
 
 Measures = dict[str, Any]
 Learner = Callable[..., Measures]  # (bandit, key, num_steps, **settings)
-RULES: dict[str, Callable[..., tree.Config]] = {"default": tree.Config.create, "paper": tree.Config.paper}
+RULES: dict[str, Callable[..., tree.Config]] = {
+    "default": tree.Config.create,
+    "paper": tree.Config.paper,
+    "frugal": tree.Config.frugal,
+}
 
 
 def rewards(scores: Array | np.ndarray) -> Measures:
@@ -87,10 +91,12 @@ def _one_of(choices: Sequence[Bandit], index: Array) -> Bandit:
     )
 
 
-def player(learner: Learner, names: Sequence[str], num_steps: int | None = None) -> Callable[..., Measures]:
+def player(
+    learner: Learner, names: Sequence[str], num_steps: int | None = None, horizon: int | None = None
+) -> Callable[..., Measures]:
     """`play(name, keys, **settings)` gives each of the learner's measures, with one value per key.
 
-    By default a run has the task's own length.
+    By default a run has the task's own length, and its changes are timed by that, unless by a `horizon`.
     """
     groups = defaultdict(list)
     for name in names:
@@ -103,7 +109,7 @@ def player(learner: Learner, names: Sequence[str], num_steps: int | None = None)
         task_key, run_key = jax.random.split(key)
         steps = num_steps or bandits.make(group[0], task_key).steps
         return learner(
-            _one_of([bandits.make(name, task_key, steps) for name in group], index),
+            _one_of([bandits.make(name, task_key, horizon or steps) for name in group], index),
             run_key,
             steps,
             **settings,

@@ -18,7 +18,7 @@ from jaxrl_tree.tasks.bandits import Bandit
 class Settings(Flags):
     """Flags."""
 
-    tasks: tuple[str, ...] = bandits.NAMES
+    tasks: tuple[str, ...] = tuple(name for name in bandits.NAMES if name not in bandits.GROUPS["rigs"])
     """Names from `jaxrl_tree.tasks.bandits.NAMES`."""
     steps: int | None = None
     """Decisions in a run. By default each task has its own number."""

@@ -81,7 +81,7 @@ def _patched(method: Callable[..., Any]) -> Callable[..., Any]:
 class TracedRule(DefaultRule):
     """The default rule with its constants as leaves, so that one compilation serves any values."""
 
-    constants: dict[str, Any]
+    constants: Any = None
 
     root = _patched(DefaultRule.root)
     policy = _patched(DefaultRule.policy)

@@ -84,7 +84,7 @@ def test_one_switch_takes_the_hints_from_every_learner():
     programs = [
         lambda _: tree.train(config, key, SINE, 5),
         lambda _: tree.fit(config, tree.init(config), key, log),
-        lambda _: agent._learn_and_act(rig._packing, rig._latest[0][0], jnp.zeros((2, 8))),
+        lambda _: agent._learn_and_act(rig._packing, rig._latest[0][0], jnp.zeros((2, 10))),
         lambda controller: context.evaluate(controller.discerner, key, _family(controller, plant), 1, 2),
         lambda controller: control.simulate(controller, key, plant, 5),
     ]

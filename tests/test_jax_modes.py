@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -29,8 +28,10 @@ def trees(key, rule="create"):
     state, history = tree.train(config, key, BOWL, 40)
     decision = tree.act(config, state, key, x)
     state, _ = tree.update(config, state, key, decision, x[0])
-    log = tree.Log.create(history.stimulus, history.response, history.reward, jnp.ones(40))
-    state, _ = tree.fit(config, state, key, log)
+    if rule == "create":
+        state, _ = tree.fit(
+            config, state, key, tree.Log.create(history.stimulus, history.response, history.reward)
+        )
     return (
         tree.greedy(config, state, x, depth=1),
         tree.joint_log_prob(config, state, x, decision.raw),
@@ -38,6 +39,14 @@ def trees(key, rule="create"):
         tree.solutions(config, state, x),
         tree.novelty(config, state, x),
     )
+
+
+def frugal(key):
+    config, x = tree.Config.frugal(2, [-2.0, -1.0], [2.0, 3.0], depth=1), jax.random.uniform(key, (2,))
+    state, history = tree.train(config, key, BOWL, 4)
+    pending = tree.Decision(history.stimulus, history.response, history.response, history.reward)
+    response = tree.act(config, state, key, x, pending=pending).response
+    return tree.expected_reward(config, state, x, response), tree.novelty(config, state, x)
 
 
 def discerners(key):
@@ -55,6 +64,7 @@ def controller(key):
 PROGRAMS = {
     "tree": trees,
     "paper": lambda key: trees(key, "paper"),
+    "frugal": frugal,
     "discerners": discerners,
     "controller": controller,
 }

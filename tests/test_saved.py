@@ -3,7 +3,6 @@
 `python -m tests.test_saved` writes the present format's folder, with those answers. It replaces no file.
 """
 
-import dataclasses
 import functools
 import json
 import re
@@ -185,6 +184,20 @@ KINDS = {
 }
 
 
+FRUGAL = tree.Config.frugal(1, [-2.0], [2.0], depth=0, start=[0.5])
+
+
+def frugal_answers(config, state):
+    best = jax.lax.map(lambda x: tree.greedy(config, state, x), GRID[:, None])
+    return {"greedy": best, "reward": tree.expected_reward(config, state, [0.4], [0.45]).mean}
+
+
+def test_a_frugal_tree_opens_and_gives_the_answers_that_it_gave():
+    expected = json.loads((SAVED / "4" / "frugal.json").read_text())
+    for name, found in frugal_answers(*jaxrl_tree.load(path(4, "frugal"))).items():
+        np.testing.assert_allclose(found, expected[name], atol=0.02)
+
+
 def walk(key, rate, mode):
     return {"end": getattr(jnp, mode)(rate) + jax.random.normal(key), "path": rate * jnp.arange(3.0)}
 
@@ -256,7 +269,7 @@ def test_a_file_with_a_model_asks_for_like(version, name):
 @VERSIONS
 def test_a_tree_goes_on_learning_without_starting_again(version):
     config, _ = jaxrl_tree.load(path(version, "mixed"))["runs"]
-    assert np.allclose(dataclasses.astuple(config.rule), dataclasses.astuple(WIDE.rule))
+    chex.assert_trees_all_close(config.rule, WIDE.rule, rtol=1e-5)
     before = jaxrl_tree.load(path(version, "tree"))
     after, history = tree.run(TREES["tree"], before, KEY, TASK, 3000)
     assert history.reward[:300].mean() > 0.9 and history.reward[-300:].mean() > 0.97
@@ -310,6 +323,10 @@ def write(version):
         if not path(version, kind).exists():
             for name, value in make(kind).items():
                 jaxrl_tree.save(path(version, name), value)
+    if not path(version, "frugal").exists():
+        jaxrl_tree.save(path(version, "frugal"), saved := (FRUGAL, tree.train(FRUGAL, KEY, TASK, 200)[0]))
+        found = {name: x.tolist() for name, x in frugal_answers(*saved).items()}
+        (SAVED / str(version) / "frugal.json").write_text(json.dumps(found) + "\n")
     if not path(version, "agent").exists():
         agent = Agent(TREES["tree"], seed=1, state=opened(version, "tree")["tree"], max_pending=3, log=True)
         tickets = [agent.ask([x])[0] for x in (0.1, 0.2, 0.3, 0.4)]

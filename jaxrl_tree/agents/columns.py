@@ -20,6 +20,20 @@ def is_named(stimulus: Any) -> bool:
     return isinstance(stimulus, Mapping)
 
 
+def as_columns(stimuli: Any) -> Any:
+    """A list of dicts as a dict of columns, and a named Series as one column. Anything else is left alone."""
+    if values.is_pandas(stimuli) and stimuli.ndim == 1:
+        return stimuli.to_frame()
+    if not isinstance(stimuli, list | tuple) or not stimuli or not isinstance(stimuli[0], Mapping):
+        return stimuli
+    for row, stimulus in enumerate(stimuli):
+        if not isinstance(stimulus, Mapping) or stimulus.keys() != stimuli[0].keys():
+            raise ValueError(
+                f"the stimulus in row {row} is {stimulus!r}, expected the names {list(stimuli[0])}"
+            )
+    return {name: [stimulus[name] for stimulus in stimuli] for name in stimuli[0]}
+
+
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """The name of each coordinate of a stimulus.

@@ -35,15 +35,15 @@ class Tickets:
             self.expired += 1
         return ticket
 
-    def check(self, ticket: Any) -> None:
+    def check(self, ticket: Any, where: str = "") -> None:
         """Raise unless this ticket waits."""
         whole = isinstance(ticket, numbers.Integral) and not isinstance(ticket, bool)
         if whole and ticket in self.rows:
             return
         if whole and self._first <= ticket < self._next:
             cause = f", or expired as more than {self.limit} were pending" if self.expired else ""
-            raise ValueError(f"ticket {ticket} was already told{cause}")
+            raise ValueError(f"ticket {ticket}{where} was already told{cause}")
         raise ValueError(
-            f"ticket {ticket!r} is unknown: this agent never gave it out. One from before a restart counts "
-            "only if it was pending at the save, and only once"
+            f"ticket {ticket!r}{where} is unknown: this agent never gave it out. One from before a restart "
+            "counts only if it was pending at the save, and only once"
         )

@@ -45,6 +45,48 @@ class Calibration(Struct):
         return Calibration(self.centre[start:stop], self.spread[start:stop])
 
 
+class Anchor(Calibration):
+    """For a learner that finds its own units, and cannot wait for a window: it only takes an origin off.
+
+    `centre` is the mean so far, which stands in for a missing value. `spread` is 1 once there is an origin.
+
+    Attributes:
+        origin: the first value.
+        count: the values behind the mean.
+    """
+
+    origin: Float[Array, " n"]
+    count: Float[Array, " n"]
+
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        """Before any value."""
+        return cls(*[jnp.zeros(size)] * 4)
+
+    def relative(self, value: Precise) -> Float[Array, " n"]:
+        """A value, measured from the origin."""
+        return (value.value - self.origin) + value.remainder
+
+    def anchored(self, first: Float[Array, " n"]) -> Self:
+        """With this origin, for the coordinates that have none yet."""
+        new = (self.spread == 0) & jnp.isfinite(first)
+        origin = jnp.where(new, jnp.clip(first, -LARGEST, LARGEST).astype(jnp.float32), self.origin)
+        return self.replace(origin=origin, spread=jnp.where(new, 1, self.spread))
+
+    def filled(self, value: Float[Array, " n"]) -> Float[Array, " n"]:
+        """A relative value, with the mean for what is missing."""
+        return jnp.where(jnp.isfinite(value), jnp.clip(value, -LARGEST, LARGEST), self.centre)
+
+    def collect(self, value: Float[Array, " n"]) -> Self:
+        """After one more relative value. The mean settles after a window, so that it marks one place."""
+        heard = jnp.isfinite(value) & (self.count < WINDOW)
+        count = self.count + heard
+        return self.replace(
+            count=count,
+            centre=self.centre + heard * (self.filled(value) - self.centre) / jnp.maximum(count, 1),
+        )
+
+
 class Calibrator(Calibration):
     """Calibrates a stream: each coordinate takes its units from the first window in which it varies.
 

@@ -56,8 +56,8 @@ def setting(
     return out
 
 
-def bounds(low: Any, high: Any, size: int | None = None) -> tuple[Array, Array]:
-    """Finite vectors with low < high, at the precision in use. They are rounded inward, never outward."""
+def bounds(low: Any, high: Any, size: int | None = None, *, fixed: bool = False) -> tuple[Array, Array]:
+    """Finite vectors with low < high, or with `fixed` low <= high. They are rounded inward, never outward."""
     with jax.ensure_compile_time_eval():  # constants stay checkable inside a user's `jit`
         lower = array("low", low, (size,))
         upper = array("high", high, lower.shape)
@@ -71,9 +71,11 @@ def bounds(low: Any, high: Any, size: int | None = None) -> tuple[Array, Array]:
             np.where(a < np.asarray(low, float), np.nextafter(a, b), a),
             np.where(b > np.asarray(high, float), np.nextafter(b, a), b),
         )
-        if (a >= b).any():
+        same = fixed & (np.asarray(low, float) == np.asarray(high, float))
+        a, b = np.where(same, lower, a), np.where(same, lower, b)
+        if ((a >= b) & ~same).any():
             raise ValueError(f"low must be below high in every dimension, got low={lower} and high={upper}")
-        if (b / 2 - a / 2 < _LEVELS / 2 * np.spacing(np.maximum(abs(a), abs(b)))).any():
+        if (b / 2 - a / 2 < _LEVELS / 2 * np.spacing(np.maximum(abs(a), abs(b))))[~same].any():
             raise ValueError(
                 f"low and high are too close for {a.dtype} at their size, got {low} and {high}: "
                 "let the response be the offset from low"

@@ -147,6 +147,16 @@ def rank_one_factor(v: Vector, weight: Array | float) -> Matrix:
     return jnp.where(below, outer(v, scaled * lax.rsqrt(before * after)), pivots)
 
 
+@jax.custom_batching.sequential_vmap
+def whitener(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """L^-1, for the Cholesky factor L of a large matrix, by LAPACK.
+
+    A batch is done in turn: two batched LAPACK calls at once can each wait for the other's thread for ever.
+    """
+    lower = lax.linalg.cholesky(covariance, symmetrize_input=False)
+    return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+
+
 def top_eigenvector(symmetric: Float[Array, "n n"], iterations: int = 30) -> Float[Array, " n"]:
     """A unit vector along the largest eigenvalue of a nonzero semidefinite matrix, by power iteration."""
     spread = diagonal(symmetric)

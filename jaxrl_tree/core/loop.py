@@ -70,10 +70,12 @@ def scan(
     *,
     progress: bool = False,
     fuse: bool = False,
+    in_turn: bool = False,
 ) -> tuple[State, Row]:
     """Apply `step` `num_steps` times; return the last state and the recorded rows.
 
-    `step` derives its keys from a counter in the state. `fuse` asks for `fusion.one_kernel`.
+    `step` derives its keys from a counter in the state. `fuse` asks for `fusion.one_kernel`, and
+    `in_turn` for `fusion.in_turn`, which suits a step with costly branches.
     """
     num_steps = checks.integer("num_steps", num_steps, 0, MAX_STEPS)
     step = jax.jit(step)  # so that it is traced once
@@ -101,7 +103,9 @@ def scan(
     def span(carry: Any, start: Any = 0, stop: Any = num_steps) -> Any:
         return lax.fori_loop(start, stop, lambda i, carry: body(jnp.asarray(i, int), carry), carry)
 
-    advance = functools.partial(fusion.one_kernel, span) if fuse else span
+    advance = (
+        functools.partial(fusion.one_kernel if fuse else fusion.in_turn, span) if fuse or in_turn else span
+    )
     carry = state, blank(rows), (blank(), blank()) if record.mean else None
     if num_steps:
         carry = _with_progress(advance, carry, num_steps) if progress else advance(carry)

@@ -1,7 +1,7 @@
 """Figures of one tree. Each draws on the axis it is given; `dims` picks a stimulus and a response."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -69,18 +69,39 @@ def behaviour(
 
 
 def policy(ax: "Axes", config: tree.Config, state: tree.State, *, dims: tuple[int, int] = (0, 0)) -> None:
-    """The density of the response over the stimulus, p(y | x). Other stimuli are held at their centres."""
+    """The density of the response over the stimulus, p(y | x). Other stimuli are held at their centres.
+
+    A frugal tree has no density, so its greedy response is drawn.
+    """
     x, y = np.linspace(*_seen(config, state, dims), _GRID), np.linspace(-1, 1, _GRID)
     x, y = _in_user_units(config, state, dims, x, y)
-    stimuli = units.user_stimulus(state.stimuli, np.zeros((_GRID, config.stimulus_dim)))
+    stimuli = units.user_stimulus(state.stimuli, np.tile(units.centre(state.stimuli), (_GRID, 1)))
     stimuli[:, dims[0]] = x
+    ax.set(xlabel="stimulus", ylabel="response")
+    if not config.has_density:
+        best = jax.lax.map(lambda x: tree.greedy(config, state, x), values.precise("stimuli", stimuli))
+        ax.plot(x, best[:, dims[1]])
+        return
     mixtures = jax.vmap(tree.mixture, (None, None, 0))(config, state, values.precise("stimuli", stimuli))
     spreads = np.sqrt(mixtures.covariances[..., dims[1], dims[1]] + (y[1] - y[0]) ** 2 / 2)
     density = (
         stats.norm.pdf(y[:, None, None], mixtures.means[..., dims[1]], spreads) * np.asarray(mixtures.weights)
     ).sum(-1)
     ax.pcolormesh(x, y, density**0.5, cmap="Blues", rasterized=True)
-    ax.set(xlabel="stimulus", ylabel="response")
+
+
+def expected_reward(
+    ax: "Axes", config: tree.Config, state: tree.State, stimulus: Any = (), *, dim: int = 0
+) -> None:
+    """A frugal tree's expected reward along one response, with its 95% band. The others are greedy."""
+    dim, best = checks.integer("dim", dim, 0, config.response_dim - 1), tree.greedy(config, state, stimulus)
+    responses = np.tile(best, (_GRID, 1))
+    responses[:, dim] = np.linspace(config.low[dim], config.high[dim], _GRID)
+    found = jax.vmap(lambda y: tree.expected_reward(config, state, stimulus, y))(responses)
+    (line,) = ax.plot(responses[:, dim], found.mean, label="expected")
+    ax.fill_between(responses[:, dim], found.low, found.high, color=line.get_color(), alpha=0.25, lw=0)
+    ax.axvline(float(best[dim]), color="0.4", ls=":", label="greedy")
+    ax.set(xlabel="response", ylabel="reward")
 
 
 def structure(ax: "Axes", config: tree.Config, state: tree.State) -> None:

@@ -38,6 +38,8 @@ def off_policy_value(
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
     rows = checks.integer("the length of log", len(log.reward), 2)
+    if len(unknown := np.flatnonzero(np.isnan(log.log_prob))):
+        raise ValueError(f"each row of the log needs its density, but row {unknown[0]} has none")
     for name, column in vars(log).items():
         if name != "stimulus" and len(bad := np.argwhere(~np.isfinite(column))):
             raise ValueError(f"log.{name} must be finite, but row {bad[0, 0]} is not")

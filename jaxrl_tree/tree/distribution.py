@@ -1,4 +1,4 @@
-"""The tree as a distribution, under either rule. With `depth`, it is the tree cut there (eq. 1)."""
+"""The tree as a distribution, under any rule. With `depth`, it is the tree cut there (eq. 1)."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.tree import units
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.driver import Candidates
+from jaxrl_tree.tree.driver import Candidates, Modelled
 from jaxrl_tree.tree.learner import Vector, explain, prepare, reader
 from jaxrl_tree.tree.state import State, public
 
@@ -39,6 +39,30 @@ class Solutions(Struct):
     responses: Float[Array, "rows dy"]
     shares: Float[Array, " rows"]
     found: Bool[Array, " rows"]
+
+
+class Forecast(Struct):
+    """The expected reward of a response: its estimate, the standard error of that, and an interval."""
+
+    mean: Float[Array, "*batch"]
+    std: Float[Array, "*batch"]
+    low: Float[Array, "*batch"]
+    high: Float[Array, "*batch"]
+
+
+@public("stimulus", "response", static=("confidence",))
+def expected_reward(
+    config: Config, state: State, stimulus: Vector, response: Vector, *, confidence: float = 0.95
+) -> Forecast:
+    """What a frugal tree expects a response to earn. The interval is for that mean, not one reward."""
+    if not isinstance(drive := reader(config, None), Modelled):
+        raise ValueError("only a tree from Config.frugal has a model of the reward")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
+    y = state.responses.standardise(checks.array("response", response, (config.response_dim,)))
+    mean, std = drive.forecast(state.nodes, prepare(config, state, stimulus)[1], y)
+    mean, margin = state.rewards.origin[0] + mean, special.ndtri((1 + confidence) / 2) * std
+    return Forecast(mean, std, mean - margin, mean + margin)
 
 
 def _candidates(config: Config, state: State, stimulus: Vector, depth: int | None) -> Candidates:
@@ -106,6 +130,7 @@ def joint_log_prob(
     config: Config, state: State, stimulus: Vector, raw: Vector, *, depth: int | None = None
 ) -> Float[Array, ""]:
     """The behaviour distribution p(x, y) of eq. 4: the weighted sum of the leaves' joint Gaussians."""
+    _candidates(config, state, stimulus, depth)  # refuses a tree that has no density
     stimulus, x = prepare(config, state, stimulus)
     y = state.responses.standardise(checks.array("raw", raw, (config.response_dim,)))
     masses, joint = gaussians(config, state, depth=depth)

@@ -1,9 +1,8 @@
-"""Learn from many decisions at once: a batch as it arrives, or a whole log."""
+"""Learn from many decisions at once: a batch as it arrives, or the rows of a log."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -25,7 +24,7 @@ class Log(Struct):
         stimulus: what was seen.
         response: what was drawn, before any clipping to the bounds (a tree's `Decision.raw`).
         reward: what was earned.
-        log_prob: the log density with which the response was drawn, in the user's units.
+        log_prob: the log density with which the response was drawn, in the user's units; NaN if unknown.
     """
 
     stimulus: Float[Any, "rows dx"]
@@ -43,9 +42,9 @@ class Log(Struct):
         *,
         log_prob: ArrayLike | None = None,
     ) -> "Log":
-        """Check the shapes. Give either `density`, such as 1 / (high - low) for uniform draws, or its log."""
-        if (density is None) == (log_prob is None):
-            raise ValueError("give exactly one of density and log_prob")
+        """Check the shapes. If it is known, give `density` or its log: 1 / (high - low) for uniform draws."""
+        if density is not None and log_prob is not None:
+            raise ValueError("give density or log_prob, not both")
         given = values.aligned(
             {
                 "stimulus": stimulus,
@@ -62,7 +61,7 @@ class Log(Struct):
 
         rows = len(stimuli := column("stimulus", None, None))
         if density is None:
-            logs = column("log_prob", rows)
+            logs = np.full(rows, np.nan) if log_prob is None else column("log_prob", rows)
         else:
             densities = column("density", rows)
             if not checks.is_traced(densities) and len(bad := np.flatnonzero(np.asarray(densities) <= 0)):
@@ -85,30 +84,6 @@ def update_batch(
     def consume(state: State) -> tuple[State, Info]:
         return lax.scan(step, state, (decisions, rewards))
 
+    if not config.has_density:
+        return fusion.in_turn(consume, state)
     return fusion.one_kernel(consume, state) if config.fuse else consume(state)
-
-
-@public("log", static=("passes",))
-def fit(config: Config, state: State, key: PRNGKeyArray, log: Log, *, passes: int = 3) -> tuple[State, Info]:
-    """Learn from a log in `passes` shuffled passes. The result does not depend on the order of its rows.
-
-    Each row counts once in `state.step`. The `Info` is that of the last pass, in the log's order.
-    """
-    passes = checks.integer("passes", passes)
-    rows = len(checks.array("log.stimulus", log.stimulus, (None, config.stimulus_dim)))
-    raw = checks.array("log.response", log.response, (rows, config.response_dim))
-    for name in "reward", "log_prob":
-        checks.array(f"log.{name}", getattr(log, name), (rows,))
-    canonical = jnp.lexsort(jnp.column_stack(jax.tree.leaves(log)).T)
-    decisions = Decision(log.stimulus, config.clip(raw), raw, log.log_prob)
-
-    def one_pass(current: State, key: PRNGKeyArray) -> tuple[State, Info]:
-        shuffle_key, learn_key = jax.random.split(key)
-        order = jax.random.permutation(shuffle_key, canonical)
-        current = current.replace(step=state.step, skipped=state.skipped)
-        rows = jax.tree.map(lambda x: x[order], (decisions, log.reward))
-        current, info = update_batch(config, current, learn_key, *rows)
-        return current, jax.tree.map(lambda x: x.at[order].set(x), info)
-
-    fitted, info = lax.scan(one_pass, state, jax.random.split(key, passes))
-    return fitted, jax.tree.map(lambda x: x[-1], info)

@@ -6,7 +6,9 @@ never sees a table or a mask. Rules work in standard units: stimuli and response
 """
 
 import abc
-from typing import Any, Generic, TypeVar
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
@@ -105,6 +107,19 @@ class Lesson(Struct):
     message: Any = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Occasion:
+    """What a rule that searches should know of one decision.
+
+    Attributes:
+        allow: moves each row of responses to the nearest one that may be given.
+        pending: the stimuli and responses of decisions that wait for their rewards, with NaN in spare rows.
+    """
+
+    allow: Callable[[Array], Array]
+    pending: tuple[Float[Array, "rows dx"], Float[Array, "rows dy"]] | None = None
+
+
 class Rule(Struct, Generic[Node, Shared], abc.ABC):
     """What every rule has. Subclass `GatedRule` or `SoftRule`, with the settings as fields."""
 
@@ -125,6 +140,14 @@ class Rule(Struct, Generic[Node, Shared], abc.ABC):
     @abc.abstractmethod
     def components(self, shared: Shared, node: Node) -> Components:
         """The node as Gaussians over (x, y), for densities, summaries and plots."""
+
+    def unbridled(self) -> Self:
+        """The rule without any limit on its steps, for imagined trials."""
+        return self
+
+    def unrewarded(self, shared: Shared, node: Node) -> tuple[Shared, Node]:
+        """After imagined trials: keep the responses, and forget what they earned. By default, keep all."""
+        return shared, node
 
 
 class GatedRule(Rule[Node, Shared]):
@@ -153,6 +176,27 @@ class GatedRule(Rule[Node, Shared]):
     def merge(self, shared: Shared, father: Node, left: Node, right: Node) -> Node:
         """The leaf that replaces them. By default it is the father, as it was when it split."""
         return father
+
+
+class ModelRule(GatedRule[Node, Shared]):
+    """A gated rule whose leaves model the reward, and search that model for a response.
+
+    It finds the units of stimuli and rewards itself, so they reach it unscaled, from the very first.
+    """
+
+    @abc.abstractmethod
+    def respond(
+        self, shared: Shared, node: Node, x: Stimulus, key: PRNGKeyArray, occasion: Occasion
+    ) -> Response:
+        """The next response to try."""
+
+    @abc.abstractmethod
+    def greedy(self, shared: Shared, node: Node, x: Stimulus, allow: Callable[[Array], Array]) -> Response:
+        """The best that is known."""
+
+    @abc.abstractmethod
+    def forecast(self, shared: Shared, node: Node, x: Stimulus, y: Response) -> tuple[Scalar, Scalar]:
+        """The expected reward, and its standard error."""
 
 
 class SoftRule(Rule[Node, Shared]):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core import checks, loop
@@ -12,8 +11,6 @@ from jaxrl_tree.core.loop import EVERYTHING, Record
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.tree import learner
 from jaxrl_tree.tree.config import Config
-from jaxrl_tree.tree.driver import driver
-from jaxrl_tree.tree.rule import Trial
 from jaxrl_tree.tree.state import State, init, public
 
 _OBSERVE, _ACT, _REWARD, _LEARN = range(4)  # the random streams
@@ -82,7 +79,9 @@ def run(
         score = None if task.score is None else checks.array("score", task.score(hidden, row.response), ())
         return state, row.replace(score=score)
 
-    return loop.scan(step, state, num_steps, record, progress=progress, fuse=config.fuse)
+    return loop.scan(
+        step, state, num_steps, record, progress=progress, fuse=config.fuse, in_turn=not config.has_density
+    )
 
 
 def train(
@@ -120,7 +119,13 @@ def run_closed_loop(
         return (state, world), row
 
     (state, world), history = loop.scan(
-        step, (state, world), num_steps, record, progress=progress, fuse=config.fuse
+        step,
+        (state, world),
+        num_steps,
+        record,
+        progress=progress,
+        fuse=config.fuse,
+        in_turn=not config.has_density,
     )
     return state, world, history
 
@@ -139,13 +144,12 @@ def _step(
 ) -> tuple[State, PyTree, History]:
     """One fresh decision: who made it is known, so it needs neither a density nor a weight."""
     keys = [jax.random.fold_in(stream, state.step) for stream in streams]
+    state = learner.anchored(config, state, stimulus)
     relative, x = learner.prepare(config, state, stimulus)
-    visit, y, expert, noise = driver(config.rule).respond(state.nodes, x, keys[_ACT])
-    response = config.clip(state.responses.restore(y))
+    visit, response, _, trial = learner.respond(config, state, keys[_ACT], x)
     world, reward = outcome(keys[_REWARD], response)
     reward = checks.array("reward", reward, ())
     stimulus = checks.array("stimulus", stimulus, (config.stimulus_dim,))
-    trial = Trial(x, expert, noise, reward, jnp.ones(()))
     state, info = learner.learn(config, state, keys[_LEARN], relative, visit, trial, reward)
     row = History(
         reward, None, stimulus, response, state.leaves, info.grew, info.pruned, info.full, info.skipped

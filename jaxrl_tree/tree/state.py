@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxrl_tree.core import loop, sharding, values
-from jaxrl_tree.core.calibration import Calibration, Calibrator
+from jaxrl_tree.core.calibration import Anchor, Calibration, Calibrator
 from jaxrl_tree.core.pytree import Struct, select, static
 from jaxrl_tree.tree.config import Config
 from jaxrl_tree.tree.driver import Nodes, driver
@@ -36,9 +36,9 @@ class State(Struct):
     """
 
     nodes: Nodes
-    stimuli: Calibrator
+    stimuli: Calibrator | Anchor
     responses: Calibration
-    rewards: Calibrator
+    rewards: Calibrator | Anchor
     step: Int[Array, ""]
     skipped: Int[Array, ""]
     depth: int = static()
@@ -52,9 +52,10 @@ class State(Struct):
 @jax.jit
 def init(config: Config) -> State:
     """A lone root that knows nothing."""
-    dx, zero = config.stimulus_dim, jnp.zeros((), jnp.int32)
+    dx, zero = config.inputs, jnp.zeros((), jnp.int32)
     nodes = driver(config.rule).init(dx, config.response_dim, config.depth)
-    return State(nodes, Calibrator.blank(dx), config.units, Calibrator.blank(1), zero, zero, config.depth)
+    units = Calibrator if config.has_density else Anchor
+    return State(nodes, units.blank(dx), config.units, units.blank(1), zero, zero, config.depth)
 
 
 def under(config: Config, state: State) -> State:
@@ -113,7 +114,7 @@ def public(*converted: str, static: tuple[str, ...] = ()) -> Callable[[F], F]:
             bound = signature.bind(*args, **kwargs)
             given = bound.arguments
             check_terms(given["config"], given["state"], given.get("num_steps", 0))
-            for name in converted:
+            for name in given.keys() & converted:
                 given[name] = _convert(name, given[name])
             return compiled(*bound.args, **bound.kwargs)
 
@@ -123,6 +124,8 @@ def public(*converted: str, static: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 
 def _convert(name: str, value: Any) -> Any:
+    if value is None:
+        return None
     if isinstance(value, Struct):
         fields = {field: x for field, x in vars(value).items() if x is not None}
         return value.replace(**{field: values.precise(f"{name}.{field}", x) for field, x in fields.items()})

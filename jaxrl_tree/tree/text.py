@@ -15,7 +15,7 @@ def summary(config: Config, state: State, *, max_lines: int = 40) -> str:
     """The tree's size, then a line per node. A leaf shows its mass, its centre and its responses there."""
     masses, joint = jax.device_get(gaussians(config, state))
     state = under(config, state)
-    dx, links = config.stimulus_dim, jax.device_get(state.nodes.branches.links).fields
+    dx, links = config.inputs, jax.device_get(state.nodes.branches.links).fields
     centres = units.user_stimulus(state.stimuli, joint.mean[:, 0, :dx])
     responses = np.asarray(state.responses.restore(joint.mean[..., dx:]))
     noises = np.linalg.norm(joint.factor[..., dx:, dx:], axis=-1) * np.asarray(state.responses.spread)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxrl_tree.core.calibration import LARGEST, Calibration, Calibrator
+from jaxrl_tree.core.calibration import LARGEST, Anchor, Calibration, Calibrator
 from jaxrl_tree.tree.rule import STIMULUS_SD
 
 _KNEE = 3.0  # past this many standard deviations, a stimulus is compressed logarithmically
@@ -36,13 +36,24 @@ def squash(z: Float[Array, "*batch dx"]) -> Float[Array, "*batch dx"]:
 
 
 def standard_stimulus(calibration: Calibration, stimulus: Float[Array, " dx"]) -> Float[Array, " dx"]:
-    """A coordinate that has not varied yet, or is not finite, reads 0."""
+    """A coordinate that has not varied, or is not finite, reads 0. An `Anchor` leaves the scale alone."""
+    if isinstance(calibration, Anchor):
+        return calibration.filled(stimulus)
     return squash(scores(calibration, stimulus))
 
 
-def user_stimulus(calibrator: Calibrator, x: Float[ArrayLike, "*batch dx"]) -> Float[np.ndarray, "*batch dx"]:
+def centre(calibration: Calibration) -> Float[Array, " dx"]:
+    """The standard stimulus that a missing one reads as."""
+    return standard_stimulus(calibration, jnp.full_like(calibration.centre, jnp.nan))
+
+
+def user_stimulus(
+    calibrator: Calibrator | Anchor, x: Float[ArrayLike, "*batch dx"]
+) -> Float[np.ndarray, "*batch dx"]:
     """The inverse of `standard_stimulus`, with the origin added in float64."""
-    relative = calibrator.restore(_KNEE * jnp.sinh(jnp.asarray(x) / (STIMULUS_SD * _KNEE)))
+    relative = jnp.asarray(x)
+    if not isinstance(calibrator, Anchor):
+        relative = calibrator.restore(_KNEE * jnp.sinh(relative / (STIMULUS_SD * _KNEE)))
     return np.asarray(calibrator.origin, float) + np.asarray(relative)
 
 

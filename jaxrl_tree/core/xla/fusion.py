@@ -114,6 +114,14 @@ def one_kernel(function: Callable[..., T], *arguments: Any) -> T:
     return jax.tree.unflatten(structure, _kernel(filled)(*filter(jnp.size, operands)))
 
 
+def in_turn(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`. On a CPU the members of a `vmap` run in turn, and skip what they can."""
+    if not device.on_cpu():
+        return function(*arguments)
+    evaluate, operands, structure = hoist(function, *arguments)
+    return jax.tree.unflatten(structure, jax.custom_batching.sequential_vmap(evaluate)(*operands))
+
+
 def _kernel(evaluate: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     @jax.jit
     def call(*operands: Any) -> tuple[list[Any], list[Any]]:

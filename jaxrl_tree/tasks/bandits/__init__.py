@@ -1,6 +1,7 @@
 """Contextual bandits with known answers. Responses are in [-1.5, 1.5], and the best score is 1.
 
 `GROUPS` sorts the names. The tree's defaults were tuned on `bumps` and `payoffs`, and never on `unseen`.
+`rigs` are for the frugal rule.
 """
 
 from typing import Any
@@ -8,13 +9,18 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxrl_tree.tasks.bandits import bumps, payoffs
+from jaxrl_tree.tasks.bandits import bumps, payoffs, rigs
 from jaxrl_tree.tasks.bandits.bandit import BOUND, Bandit
 from jaxrl_tree.tree import ClosedLoop
 
 __all__ = ["BOUND", "GROUPS", "NAMES", "Bandit", "make", "oscillator"]
 
-GROUPS = {"bumps": bumps.NAMES, "payoffs": tuple(payoffs.TUNED), "unseen": tuple(payoffs.UNSEEN)}
+GROUPS = {
+    "bumps": bumps.NAMES,
+    "payoffs": tuple(payoffs.TUNED),
+    "unseen": tuple(payoffs.UNSEEN),
+    "rigs": tuple(rigs.RIGS),
+}
 NAMES = tuple(name for group in GROUPS.values() for name in group)
 
 
@@ -22,11 +28,9 @@ def make(name: str, key: PRNGKeyArray, horizon: int = 20_000) -> Bandit:
     """One of `NAMES`. `key` draws its constants, and its changes are timed by `horizon`."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
-    return (
-        bumps.make(name, key, horizon)
-        if name in bumps.NAMES
-        else (payoffs.TUNED | payoffs.UNSEEN)[name].bandit(key)
-    )
+    if name in bumps.NAMES:
+        return bumps.make(name, key, horizon)
+    return (rigs.RIGS[name] if name in rigs.RIGS else (payoffs.TUNED | payoffs.UNSEEN)[name]).bandit(key)
 
 
 def oscillator(period: int = 20) -> tuple[ClosedLoop, Any]:

@@ -7,7 +7,7 @@ ratio of signal to noise in those gradients, so that steps shrink as 1 / sqrt(n)
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxrl_tree.core import linalg
 from jaxrl_tree.core.gaussian import Gaussian
@@ -19,6 +19,9 @@ _TILES, _CORNER = (-0.75, -0.25, 0.25, 0.75), 0.55  # where new experts start, w
 FIRST_NOISE = 0.1  # and how widely they look: wider finds a peak sooner, narrower a thin one
 FIRST_NOISES = 0.15  # the same with several responses
 _MAX_NOISE = 0.5
+_HUDDLE = 0.2  # by which new experts are drawn together around a known start
+_WITHIN_REACH = 0.5  # the most noise under a limit on steps, as a share of that limit
+_IMITATED_NOISE = 0.03  # with which an expert goes on from imagined trials
 HARDSHIP = 20.0  # how much longer a new expert takes to find a peak with several responses than with one
 
 CAUTION = 2.8  # standard errors taken off a value to find the leader: more trusts a lucky newcomer less
@@ -48,7 +51,7 @@ _TINY = 1e-30
 
 
 class Settings(Struct):
-    """See `Config.create`."""
+    """See `Config.create`. `start` and `reach`, which is its `max_step`, are in standard units."""
 
     learning_rate: Scalar
     min_noise: Scalar
@@ -57,6 +60,8 @@ class Settings(Struct):
     probation: Scalar
     period: Scalar
     support: Scalar
+    start: Float[Array, " dy"] | None = None
+    reach: Float[Array, " dy"] | None = None
 
 
 class Experts(Struct):
@@ -135,6 +140,31 @@ def fresh(dx: int, dy: int, value: Scalar, variance: Scalar) -> Experts:
     return jax.vmap(start)(jnp.array(means))
 
 
+def first(settings: Settings, dx: int, dy: int, value: Scalar, variance: Scalar) -> Experts:
+    """`fresh` experts, or ones about a known start. Under a limit on steps they all begin right at it."""
+    team = fresh(dx, dy, value, variance)
+    if settings.start is None and settings.reach is None:
+        return team
+    spread, start = _HUDDLE * (settings.reach is None), 0 if settings.start is None else settings.start[None]
+    return team.replace(mean=start + spread * team.mean, noise=_bridled(settings, _HUDDLE**0.5 * team.noise))
+
+
+def heirs(settings: Settings, team: Experts, leader: Int[Array, ""]) -> Experts:
+    """Copies of the leader that know nothing of the rewards."""
+    dy, dx = team.slope.shape[1:]
+    one, blank = take(team, leader), fresh(dx, dy, jnp.zeros(()), jnp.ones(()))
+    mean, slope = jnp.broadcast_to(one.mean, team.mean.shape), jnp.broadcast_to(one.slope, team.slope.shape)
+    noise = jnp.broadcast_to(_IMITATED_NOISE * jnp.eye(dy), team.noise.shape)
+    return blank.replace(mean=mean, slope=slope, noise=_bridled(settings, noise))
+
+
+def _bridled(settings: Settings, noise: Float[Array, "*experts dy dy"]) -> Float[Array, "*experts dy dy"]:
+    if settings.reach is None:
+        return noise
+    most = jnp.broadcast_to(_WITHIN_REACH * settings.reach, noise.shape[:-1])
+    return noise * jnp.minimum(1, most / jnp.sqrt(linalg.dot(noise, noise)))[..., None]
+
+
 def hardship(dy: int) -> float:
     """How much longer than with one response a new expert takes to find a peak."""
     return 1.0 if dy == 1 else HARDSHIP
@@ -165,6 +195,9 @@ def rank(settings: Settings, pooled: Scalar, team: Experts, u: Float[Array, " dx
     odds = (width / (width + gap**2)) ** _POWER + (probation / (probation + team.trials)) ** _POWER
     odds /= 1 + REDUNDANCY * team.copy
     shares = (1 - settings.exploration) * odds / odds.sum() + settings.exploration / COUNT
+    if settings.reach is not None:  # one expert climbs alone: a change of leader would be a leap
+        best = jnp.argmax(team.trials).astype(jnp.int32)
+        shares = (jnp.arange(COUNT) == best).astype(float)
     return Standing(
         shares, Gaussian(team.mean + linalg.matvec(team.slope, u[None]), team.noise), best, u, values
     )
@@ -265,7 +298,10 @@ def climb(
     widening = advantage * linalg.outer(z, z) + (weight * lag / (size * dy) ** 0.5 - advantage) * jnp.eye(dy)
     noise = stretch(expert.noise, NOISE_RATE * rate / (size * dy) ** 0.5 * widening, settings.min_noise)
     return expert.replace(
-        mean=mean, slope=slope, noise=noise, velocity=jnp.where(jnp.abs(mean) < reach, velocity, 0)
+        mean=mean,
+        slope=slope,
+        noise=_bridled(settings, noise),
+        velocity=jnp.where(jnp.abs(mean) < reach, velocity, 0),
     )
 
 

@@ -1,5 +1,7 @@
 """One decision and one reward under the default rule, which maximises the mean reward."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -107,7 +109,7 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
 
     def root(self, dx: int, dy: int) -> tuple[Overview, Leaf]:
         stimulus = Gaussian(jnp.zeros(dx), STIMULUS_SD * jnp.eye(dx))
-        leaf = Leaf.new(stimulus, experts.fresh(dx, dy, jnp.zeros(()), jnp.ones(())), Cell.blank(dx))
+        leaf = Leaf.new(stimulus, experts.first(self, dx, dy, jnp.zeros(()), jnp.ones(())), Cell.blank(dx))
         return Overview(RewardScale.unit(dy), sketch.empty(), jnp.zeros((), jnp.int32)), leaf
 
     def policy(self, shared: Overview, node: Leaf, x: Stimulus) -> Standing:
@@ -182,14 +184,26 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
         prospect = Prospect(
             jnp.where(misled, lacked * top, expected + jnp.clip(raw, -FAR * width, FAR * width)), same_units
         )
-        lesson = Lesson(
-            node.window.due, streak <= _STREAK, shortfall, misled | (streak >= _NEW_UNITS), prospect
-        )
+        restart = misled | (streak >= _NEW_UNITS)
+        if self.reach is not None:  # starting again would be a leap, so only the scale does
+            scale, restart = (
+                select(streak >= _NEW_UNITS, scale.replace(range=jnp.abs(raw)), scale),
+                jnp.asarray(False),
+            )
+        lesson = Lesson(node.window.due, streak <= _STREAK, shortfall, restart, prospect)
         return Overview(scale, jnp.minimum(shared.distinct, fingerprint), shared.time + 1), node, lesson
+
+    def unbridled(self) -> Self:
+        return self.replace(start=None, reach=None)
+
+    def unrewarded(self, shared: Overview, node: Leaf) -> tuple[Overview, Leaf]:
+        leader = self.unbridled().policy(shared, node, node.stimulus.mean).best
+        leaf = Leaf.new(node.stimulus, experts.heirs(self, node.experts, jnp.asarray(leader)), node.cell)
+        return shared.replace(scale=RewardScale.unit(node.experts.mean.shape[-1])), leaf
 
     def fails(self, shared: Overview, shortfall: Scalar, leaves: Scalar) -> Flag:
         """Each leaf has one vote, however often it is visited, so trouble condemns its own place alone."""
-        return shortfall > FAILURE * jnp.sqrt(leaves)
+        return (shortfall > FAILURE * jnp.sqrt(leaves)) & (self.reach is None)
 
     def regrow(
         self, shared: Overview, node: Leaf, place: Place, lesson: Lesson
@@ -197,7 +211,7 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
         """Start again with new experts. If the whole tree has failed, the rewards get new units as well."""
         (dy, dx), new_units = node.experts.slope.shape[1:], place.root & ~lesson.message.same_units
         scale = select(new_units, RewardScale.unit(dy), shared.scale)
-        team = experts.fresh(dx, dy, jnp.where(new_units, 0, lesson.message.value), scale.variance)
+        team = experts.first(self, dx, dy, jnp.where(new_units, 0, lesson.message.value), scale.variance)
         return (
             shared.replace(scale=scale),
             Leaf.new(node.stimulus, team, node.cell.heir(1, shared.time)),
@@ -211,8 +225,9 @@ class DefaultRule(Settings, GatedRule[Leaf, Overview]):
         trust = _EXTRAPOLATION / jnp.maximum(node.window.reach, _EXTRAPOLATION)
         team = experts.mark_copies(experts.reframe(team.replace(value_slope=trust * team.value_slope), frame))
         doublings = jnp.log2(jnp.maximum(cell.reviews - jnp.arange(2), RETRY - 0.5) / RETRY) // 1
-        team = select(doublings[0] > doublings[1], experts.retry(team), team)
-        team = select(node.window.moved, experts.scatter(team, shared.scale.variance), team)
+        if self.reach is None:
+            team = select(doublings[0] > doublings[1], experts.retry(team), team)
+            team = select(node.window.moved, experts.scatter(team, shared.scale.variance), team)
 
         period = self.period * dy * (dx + 1) / 2 * (1 + place.leaves / CROWDING)
         period *= jnp.where(place.root, experts.hardship(dy) ** 0.5, 1)  # experts serve their probation first

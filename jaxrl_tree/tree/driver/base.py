@@ -18,7 +18,7 @@ from jaxrl_tree.core.pytree import Struct, select, take
 from jaxrl_tree.core.xla import masked
 from jaxrl_tree.core.xla.table import Table
 from jaxrl_tree.tree.branches import Branches, Flag, Index
-from jaxrl_tree.tree.rule import Components, Lesson, Place, Policy, Response, Stimulus, Trial
+from jaxrl_tree.tree.rule import Components, Lesson, Occasion, Place, Policy, Response, Stimulus, Trial
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def respond(
-        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray
+        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray, occasion: Occasion
     ) -> tuple[Visit, Response, Index, Response]:
         """`visit`, and then `Visit.draw`."""
 
@@ -167,6 +167,18 @@ class Driver(abc.ABC):
         rows, (shared, lesson) = nodes.rows.update(visit.index, teach)
         nodes = nodes.replace(rows=rows, shared=shared)
         return self.follow(nodes, key, visit, trial, lesson, where)
+
+    def greedy(self, nodes: Nodes, x: Stimulus, occasion: Occasion) -> Response:
+        """The response without exploration."""
+        policy = self.visit(nodes, x).policy
+        return take(policy.responses.mean, policy.best)
+
+    def unrewarded(self, nodes: Nodes) -> Nodes:
+        """`Rule.unrewarded` for the whole tree."""
+        rows = nodes.rows.fields
+        shared, node = jax.vmap(self.rule.unrewarded, (None, 0), (None, 0))(nodes.shared, rows.node)
+        rows = rows.replace(node=node, shortfall=jax.tree.map(jnp.zeros_like, rows.shortfall))
+        return nodes.replace(rows=Table.of(rows), shared=shared)
 
     def branches(self, nodes: Nodes) -> Branches:
         """The shape of the tree as it is read."""

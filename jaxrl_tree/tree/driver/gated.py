@@ -12,7 +12,7 @@ from jaxrl_tree.core.pytree import select, take
 from jaxrl_tree.core.xla import masked
 from jaxrl_tree.tree.branches import Flag, Index, descend
 from jaxrl_tree.tree.driver.base import Candidates, Driver, Events, Nodes, Row, Visit
-from jaxrl_tree.tree.rule import Lesson, Policy, Response, Scalar, Stimulus, Trial, whiten
+from jaxrl_tree.tree.rule import Lesson, Occasion, Policy, Response, Scalar, Stimulus, Trial, whiten
 
 _PAIRS = 4  # that a full tree looks at for each split that is wanted, so that the cost does not grow with it
 _THINNEST = 1e-3  # the least pivot of a Gaussian that stands for a whole subtree
@@ -24,13 +24,17 @@ class Gated(Driver):
     def row(self, node: Any, dx: int) -> Row:
         return Row(node, jnp.zeros(dx + 1), jnp.zeros(()))
 
-    def visit(self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray | None = None) -> Visit:
+    def locate(self, nodes: Nodes, x: Stimulus) -> Index:
+        """The node to which the gates lead."""
         branches, point = self.branches(nodes), jnp.append(jax.lax.stop_gradient(x), 1)
 
         def fork(father: Index, left: Index, active: Flag, _: None) -> tuple[Index, None]:
             return left + nodes.rows.read(father, lambda row: linalg.dot(row.gate, point) > 0), None
 
-        visit = self.read(nodes, x, descend(branches.child, jnp.int32(0), fork, None, branches.max_level)[0])
+        return descend(branches.child, jnp.int32(0), fork, None, branches.max_level)[0]
+
+    def visit(self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray | None = None) -> Visit:
+        visit = self.read(nodes, x, self.locate(nodes, x))
         if self.depth is None:
             return visit
         joint, own = take(self.mixture(nodes)[1], visit.index), visit.policy
@@ -39,7 +43,7 @@ class Gated(Driver):
         return visit.replace(policy=Policy(own.shares, responses, own.best))
 
     def respond(
-        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray
+        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray, occasion: Occasion
     ) -> tuple[Visit, Response, Index, Response]:
         visit = self.visit(nodes, x)
         return visit, *visit.draw(key)

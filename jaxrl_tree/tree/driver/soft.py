@@ -10,7 +10,7 @@ from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.xla import masked
 from jaxrl_tree.tree.branches import Flag, Index, descend, sibling
 from jaxrl_tree.tree.driver.base import Candidates, Driver, Events, Nodes, Row, Visit
-from jaxrl_tree.tree.rule import Lesson, Response, Scalar, Stimulus, Trial
+from jaxrl_tree.tree.rule import Lesson, Occasion, Response, Scalar, Stimulus, Trial
 
 
 class Soft(Driver):
@@ -34,7 +34,7 @@ class Soft(Driver):
         return self.read(nodes, x, descend(branches.child, jnp.int32(0), fork, None, branches.max_level)[0])
 
     def respond(
-        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray
+        self, nodes: Nodes, x: Stimulus, key: PRNGKeyArray, occasion: Occasion
     ) -> tuple[Visit, Response, Index, Response]:
         """Eq. 6: draw a node, and then from its conditional."""
         path_key, noise_key = jax.random.split(key)
