@@ -31,8 +31,9 @@ bench: $(VENV)/.experiments $(VENV)/.peers
 
 # Over an hour on 2 cores. The tables are printed and kept in results/; the pictures in docs/ are replaced.
 reproduce: $(VENV)/.experiments $(VENV)/.peers
-	for name in demo tree_figures stress few_trials kiln tuning table rig control damage discerners memory; do $(RUN) experiments.$$name || exit; done
+	for name in demo tree_figures stress few_trials kiln tuning table rig control damage discerners wear memory populations; do $(RUN) experiments.$$name || exit; done
 	$(RUN) experiments.bandits --methods default paper MLP Thompson SmoothCB CATS constant uniform
+	$(RUN) experiments.learned --seeds 3
 	$(RUN) experiments.thrower --seeds 8
 	$(RUN) experiments.recordings $(addprefix --csv ,$(wildcard $(DATA)/cascaded_tanks.csv))
 	$(if $(wildcard $(DATA)/cpu_act.csv),$(RUN) experiments.table --csv $(DATA)/cpu_act.csv --target usr --out results/cpu_act)

@@ -16,6 +16,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from matplotlib.figure import Figure
 
 from jaxrl_tree import stats
+from jaxrl_tree.filtering.coverage import Z90
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,11 @@ class Report:
 def interval(per_seed: ArrayLike, digits: int = 3) -> str:
     """The mean over seeds with its 95% bootstrap interval."""
     return f"{stats.mean(per_seed):.{digits}f}"
+
+
+def covered(errors: Any, std: Any) -> float:
+    """How often a 90% interval held."""
+    return float(jnp.mean(jnp.abs(errors) <= Z90 * std))
 
 
 def prepare(tiny: bool) -> None:

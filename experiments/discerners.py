@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 
 from experiments import _report
+from experiments._report import covered
 from jaxrl_tree import context, dhp, stats
 from jaxrl_tree.baselines import filters
 from jaxrl_tree.plot import context as plot
@@ -40,6 +41,13 @@ def trained(config: context.Config) -> Method:
     return method
 
 
+def untold(key: PRNGKeyArray, family: context.Family) -> context.Discerner:
+    """Told of no drift and no outliers, and that jumps are a hundred times rarer than they are."""
+    return OURS["default"](
+        key, family.replace(dwell=100 * family.dwell, drift=0.0, outliers=0.0, outlier_noise=0.0)
+    )
+
+
 def tuned(make: Method, passes: int, jumps: int) -> Method:
     return lambda key, family: filters.tune(make(key, family), key, family, jumps=jumps, passes=passes)
 
@@ -49,12 +57,17 @@ BASELINES = {
     "Adam": tuned(filters.adam, 1, 10),
     "Gauss-Newton": tuned(filters.gauss_newton, 1, 10),
     "EKF": tuned(functools.partial(filters.ekf, process=1e-3, relative=0.03, threshold=15), 2, 30),
+    "iterated EKF": tuned(
+        functools.partial(filters.ekf, process=1e-3, relative=0.003, threshold=15, iterations=3), 2, 30
+    ),
+    "IMM": tuned(filters.imm, 2, 30),
 }
 OURS = {
     "paper": trained(context.Config.paper()),
     "paper, no critic": trained(context.Config.paper(bootstrap=False)),
     "default": trained(context.Config.create()),
     "default, no critic": trained(context.Config.create(bootstrap=False)),
+    "default, untold": untold,
     "default, untrained": lambda key, family: context.init(context.Config.create(), key, family).discerner,
 }
 ONLY_ON = {
@@ -64,16 +77,21 @@ ONLY_ON = {
 }
 
 
-def examine(method: Method, task: str, key: PRNGKeyArray) -> tuple[Array, float]:
-    """One seed's errors after 40 jumps to unseen contexts, and how often its 90% intervals held the truth."""
+def examine(method: Method, task: str, key: PRNGKeyArray) -> tuple[Array, list[float]]:
+    """One seed's errors after 40 jumps, and how often 90% intervals held the parameters and the readings."""
     family_key, train_key, exam_key = jax.random.split(key, 3)
     family = families.FAMILIES[task](family_key)
     discerner, stream = method(train_key, family), context.exam(exam_key, family, 40)
-    _, trace = context.trace(discerner, context.prior(discerner), stream.xs, stream.ys)
+    arguments = discerner, context.prior(discerner), stream.xs, stream.ys
+    trace = context.trace(*arguments)[1]
     errors = context.score(family, stream, trace.params).errors
     if trace.std is None:
-        return errors, np.nan
-    return errors, np.mean(np.abs(np.asarray(trace.params) - stream.params) <= 1.645 * np.asarray(trace.std))
+        return errors, [np.nan, np.nan]
+    forecast = context.forecasts(*arguments)
+    return errors, [
+        covered(trace.params - stream.params, trace.std),
+        covered(forecast.mean - stream.ys, forecast.std),
+    ]
 
 
 def compare(flags: Flags, report: _report.Report) -> None:
@@ -107,7 +125,8 @@ def compare(flags: Flags, report: _report.Report) -> None:
                     "/ best baseline": ratio,
                     "excess": np.mean(score.excess),
                     "steady": np.mean(score.steady),
-                    "coverage": np.mean(coverage[name]),
+                    "coverage": np.mean(coverage[name], 0)[0],
+                    "of forecasts": np.mean(coverage[name], 0)[1],
                 }
             )
             if "," not in name:

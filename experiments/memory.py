@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxrl_tree.plot import context as plot
 from jaxrl_tree.tasks import families
 
 KINDS = "recurring", "clusters", "manifold", "uniform"
-FIRST_TRY = {"process": 1e-3, "relative": 0.03, "threshold": 15.0}
+FIRST_TRY: dict[str, Any] = {"process": 1e-3, "relative": 0.03, "threshold": 15.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

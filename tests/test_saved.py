@@ -192,10 +192,34 @@ def frugal_answers(config, state):
     return {"greedy": best, "reward": tree.expected_reward(config, state, [0.4], [0.45]).mean}
 
 
-def test_a_frugal_tree_opens_and_gives_the_answers_that_it_gave():
-    expected = json.loads((SAVED / "4" / "frugal.json").read_text())
-    for name, found in frugal_answers(*jaxrl_tree.load(path(4, "frugal"))).items():
+@pytest.mark.parametrize("version", range(4, store.VERSION + 1))
+def test_a_frugal_tree_opens_and_gives_the_answers_that_it_gave(version):
+    expected = json.loads((SAVED / str(version) / "frugal.json").read_text())
+    for name, found in frugal_answers(*jaxrl_tree.load(path(version, "frugal"))).items():
         np.testing.assert_allclose(found, expected[name], atol=0.02)
+
+
+def learned_answers(discerner):
+    return vars(context.forecasts(discerner, context.prior(discerner), {"time": GRID}, 2 * GRID))
+
+
+@pytest.mark.parametrize("version", range(5, store.VERSION + 1))
+def test_a_learned_discerner_opens_with_no_like_and_gives_the_answers_that_it_gave(version):
+    expected = json.loads((SAVED / str(version) / "learned.json").read_text())
+    for name, found in learned_answers(jaxrl_tree.load(path(version, "learned"))).items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-3)
+
+
+@VERSIONS
+def test_a_saved_beliefs_covariance_is_the_one_that_its_state_gives(version):
+    _, belief, discerner = opened(version, "context").values()
+    for rule, held, x, y in [
+        (discerner, belief, 1.0, np.nan),
+        (*opened(version, "baselines")["baselines"]["ekf"], np.ones(2), [np.nan] * 2),
+    ]:
+        np.testing.assert_allclose(
+            held.covariance, context.observe(rule, held, x, y)[0].covariance, rtol=1e-3, atol=1e-12
+        )
 
 
 def walk(key, rate, mode):
@@ -327,6 +351,11 @@ def write(version):
         jaxrl_tree.save(path(version, "frugal"), saved := (FRUGAL, tree.train(FRUGAL, KEY, TASK, 200)[0]))
         found = {name: x.tolist() for name, x in frugal_answers(*saved).items()}
         (SAVED / str(version) / "frugal.json").write_text(json.dumps(found) + "\n")
+    if not path(version, "learned").exists():
+        units = {i: ({"time": GRID}, slope * GRID) for i, slope in enumerate(np.linspace(1, 3, 100))}
+        jaxrl_tree.save(path(version, "learned"), discerner := context.learn(KEY, units))
+        found = {name: x.tolist() for name, x in learned_answers(discerner).items()}
+        (SAVED / str(version) / "learned.json").write_text(json.dumps(found) + "\n")
     if not path(version, "agent").exists():
         agent = Agent(TREES["tree"], seed=1, state=opened(version, "tree")["tree"], max_pending=3, log=True)
         tickets = [agent.ask([x])[0] for x in (0.1, 0.2, 0.3, 0.4)]

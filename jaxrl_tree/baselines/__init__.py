@@ -1,5 +1,5 @@
 """What the learners are compared with."""
 
-from jaxrl_tree.baselines import filters, gp, grids, lqr, policies
+from jaxrl_tree.baselines import filters, gp, grids, lqr, meta, policies
 
-__all__ = ["filters", "gp", "grids", "lqr", "policies"]
+__all__ = ["filters", "gp", "grids", "lqr", "meta", "policies"]

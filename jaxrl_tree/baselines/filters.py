@@ -1,4 +1,4 @@
-"""What a discerner is compared with: online optimisers and the extended Kalman filter.
+"""What a discerner is compared with: online optimisers, and Kalman filters of three kinds.
 
 Each function returns a `context.Discerner`, so `context.prior`, `observe` and `track` run it. All get what
 the default discerner gets from the family: its scales, its range and its noise. Settings are in those units.
@@ -16,14 +16,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxrl_tree import context
 from jaxrl_tree.context import Discerner, Family
 from jaxrl_tree.context.discerner import Opinion, guarded
+from jaxrl_tree.context.hypothesis import Odds
 from jaxrl_tree.context.model import Guess, Model, Outputs, measure
 from jaxrl_tree.core import checks, linalg, sharding
-from jaxrl_tree.core.pytree import Struct, select
+from jaxrl_tree.core.pytree import Struct, select, static, take
 from jaxrl_tree.core.xla.compilation import quick_jit
 from jaxrl_tree.filtering import kalman
 from jaxrl_tree.filtering.kalman import Moments, Projection, Scalar
 
 Grid = Mapping[str, Sequence[float]]
+Linearisation = tuple[Moments, Outputs, Projection, Outputs]  # a prior, and its e, J and R at one reading
 
 _RATES = tuple(0.002 * 1.5**i for i in range(22))
 _SMALL = 0, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1
@@ -119,6 +121,7 @@ class EKF(_Rule):
     breadth: Scalar
     mean: Guess
     covariance: Float[Array, "n n"]
+    iterations: int = static(default=1)
 
     GRID: ClassVar[Grid] = {
         "process": _SMALL,
@@ -137,26 +140,83 @@ class EKF(_Rule):
     def opinion(self, model: Model, state: Any) -> Opinion:
         return Opinion(state[0], linalg.diagonal(state[1]))
 
+    def uncertainty(self, model: Model, state: Any) -> Array:
+        return state[1]
+
     def observe(self, model: Model, state: Any, x: PyTree, y: Outputs) -> tuple[Any, Array]:
         (p, covariance, skipped), (first, broad, _) = state, self.start(model)
-        noise = jnp.where(jnp.isfinite(y), model.noise**2 + self.floor + 1e-10, 0)
-
-        def forecast(prior: Moments) -> tuple[Moments, Outputs, Projection]:
-            e, jacobian = _linearise(model, prior.mean, x, y)
-            return prior, e, model.project(prior.covariance, jacobian)
-
-        held = _, e, projection = forecast(Moments(p, covariance))
+        held = _, e, projection, noise = _forecast(model, Moments(p, covariance), x, y, self.floor)
         surprised = (e**2).sum() > self.threshold * (projection.variance.sum() + noise.sum())
         skip = surprised & (skipped.astype(float) < self.patience)
-        prior, e, projection = lax.cond(
-            surprised & ~skip, lambda: forecast(Moments(p + self.pull * (first - p), broad)), lambda: held
+        reset = Moments(p + self.pull * (first - p), broad)
+        forecast = lax.cond(
+            surprised & ~skip, lambda: _forecast(model, reset, x, y, self.floor), lambda: held
         )
-        noise = jnp.where(jnp.isfinite(y), noise + self.relative * (e**2).mean(), 1)
-        posterior = kalman.update(prior, kalman.correction(projection, -e, noise))
-        p = model.confine(posterior.mean, prior.mean)
-        new = p, kalman.predict(posterior, self.process * self.covariance).covariance
-        skip |= ~jnp.isfinite(p).all()
+        posterior, _ = _correct(model, forecast, x, y, self.relative, self.iterations)
+        new = posterior.mean, kalman.predict(posterior, self.process * self.covariance).covariance
+        skip |= ~jnp.isfinite(posterior.mean).all()
         return (*select(skip, state[:2], new), jnp.where(skip, skipped + 1, 0)), skip
+
+
+class IMM(_Rule):
+    """The interacting-multiple-model filter (Blom and Bar-Shalom, 1988), of iterated EKFs. See `imm`."""
+
+    process: Scalar
+    settling: Scalar
+    stay: Scalar
+    floor: Scalar
+    relative: Scalar
+    breadth: Scalar
+    wariness: Scalar
+    odds: Odds
+    iterations: int = static()
+
+    GRID: ClassVar[Grid] = {
+        "relative": _SMALL,
+        "process": _SMALL,
+        "settling": _SMALL,
+        "floor": _SMALL,
+        "stay": (0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.99),
+        "offset": _OFFSETS,
+        "breadth": (0.125, 0.25, 0.5, 1, 2, 4),
+        "wariness": (1e-6, 1e-4, 1e-3, 0.01, 0.1, 1, 10),
+    }
+
+    def start(self, model: Model) -> tuple[Moments, Float[Array, " 4"]]:
+        """Each mode's Gaussian and probability: steady, a wild reading, a jump, and settling after one."""
+        broad = Moments(self.offset * self.toward, self.breadth * jnp.eye(len(self.toward)))
+        return jax.tree.map(lambda x: jnp.stack([x] * 4), broad), jnp.eye(4)[2]
+
+    def opinion(self, model: Model, state: Any) -> Opinion:
+        merged = _merged(*state)
+        return Opinion(merged.mean, linalg.diagonal(merged.covariance))
+
+    def uncertainty(self, model: Model, state: Any) -> Array:
+        return _merged(*state).covariance
+
+    def observe(self, model: Model, state: Any, x: PyTree, y: Outputs) -> tuple[Any, Array]:
+        (modes, chances), broad, odds = state, take(self.start(model)[0], 0), self.odds
+        jump, wild, ones = self.wariness * odds.jump, odds.outlier, jnp.ones(4)
+        calm, settles = jnp.maximum(1 - jump - wild, 0.1), jnp.array([0, 0, 1, self.stay])
+        into = (
+            jnp.stack([calm * (1 - settles), wild * ones, jump * ones, calm * settles]) * chances[None]
+            + 1e-30
+        )
+        declared = odds.drift + odds.random_walk
+
+        def mode(shares: Array, jumped: Array, process: Scalar, outlier: Array) -> tuple[Moments, Scalar]:
+            prior = kalman.predict(
+                _merged(modes, shares / shares.sum()), (process + declared) * jnp.ones_like(self.toward)
+            )
+            floor = self.floor + outlier * odds.outlier_noise**2
+            forecast = _forecast(model, select(jumped > 0, broad, prior), x, y, floor)
+            posterior, fit = _correct(model, forecast, x, y, self.relative, self.iterations)
+            return posterior, jnp.log(shares.sum()) - fit.distance / 2 - jnp.log(fit.pivots).sum()
+
+        process = jnp.stack([self.process] * 3 + [self.settling])
+        modes, scores = lax.map(lambda row: mode(*row), (into, jnp.eye(4)[2], process, jnp.eye(4)[1]))
+        state, lost = guarded(state, (modes, jax.nn.softmax(scores)))
+        return state, lost | (state[1][1] > 0.5)
 
 
 def sgd(key: PRNGKeyArray, family: Family, rate: float = 0.1, offset: float = 1.0) -> Discerner:
@@ -202,6 +262,7 @@ def ekf(
     breadth: float = 1.0,
     offset: float = 1.0,
     prior: tuple[PyTree, Any] | None = None,
+    iterations: int = 1,
 ) -> Discerner:
     """An extended Kalman filter; by default the textbook one, for a context that never changes.
 
@@ -218,6 +279,7 @@ def ekf(
         offset: moves the prior mean this share of the way toward a guess that is off any saddle.
         prior: a mean like `params`, and a covariance over its leaves end to end, in the user's units. By
             default it has the family's means and variances.
+        iterations: above 1, the iterated filter, which linearises anew at each result.
     """
     settings = {
         "process": process,
@@ -235,7 +297,51 @@ def ekf(
             scale, scale
         )
     leaves = _checked(**settings, patience=patience, breadth=breadth, offset=offset)
-    return Discerner(model, EKF(toward, mean=mean, covariance=covariance, **leaves), jnp.asarray(False))
+    rule = EKF(
+        toward,
+        mean=mean,
+        covariance=covariance,
+        iterations=checks.integer("iterations", iterations),
+        **leaves,
+    )
+    return Discerner(model, rule, jnp.asarray(False))
+
+
+@sharding.local
+def imm(
+    key: PRNGKeyArray,
+    family: Family,
+    *,
+    process: float = 0.0,
+    settling: float = 1e-3,
+    stay: float = 0.8,
+    floor: float = 0.0,
+    relative: float = 0.003,
+    breadth: float = 1.0,
+    wariness: float = 1.0,
+    offset: float = 1.0,
+    iterations: int = 2,
+) -> Discerner:
+    """An interacting-multiple-model filter that is told the family's dwell, drift and outliers.
+
+    `settling` is the process noise of the mode that follows a jump, and `stay` the chance that this lasts.
+    `wariness` multiplies the chance of a jump. The other settings are those of `ekf`.
+    """
+    model, toward = _measure(family, key)
+    leaves = _checked(
+        process=process,
+        settling=settling,
+        stay=stay,
+        floor=floor,
+        relative=relative,
+        breadth=breadth,
+        wariness=wariness,
+        offset=offset,
+    )
+    rule = IMM(
+        toward, odds=Odds.of(family, model), iterations=checks.integer("iterations", iterations), **leaves
+    )
+    return Discerner(model, rule, jnp.asarray(False))
 
 
 @sharding.local
@@ -302,6 +408,35 @@ def _build(rule: type, key: PRNGKeyArray, family: Family, **settings: float) -> 
     return Discerner(model, rule(toward, **_checked(**settings)), jnp.asarray(False))
 
 
+def _forecast(model: Model, prior: Moments, x: PyTree, y: Outputs, floor: Array) -> Linearisation:
+    output, jacobian = model.linearise(prior.mean, x, seen := jnp.isfinite(y))
+    noise = jnp.where(seen, model.noise_variance(output) + floor + 1e-10, 0)
+    return prior, model.difference(output, y), model.project(prior.covariance, jacobian), noise
+
+
+def _correct(
+    model: Model, forecast: Linearisation, x: PyTree, y: Outputs, relative: Scalar, iterations: int
+) -> tuple[Moments, kalman.Correction]:
+    """Kalman's update, with the model linearised anew at each result, as in Gauss and Newton's method."""
+    prior, e, projection, noise = forecast
+    noise = jnp.where(jnp.isfinite(y), noise + relative * (e**2).mean(), 1)
+    fit = kalman.correction(projection, -e, noise)
+    for _ in range(iterations - 1):
+        e, jacobian = _linearise(model, p := model.confine(prior.mean + fit.step, prior.mean), x, y)
+        fit = kalman.correction(
+            model.project(prior.covariance, jacobian), linalg.matvec(jacobian, p - prior.mean) - e, noise
+        )
+    posterior = kalman.update(prior, fit)
+    return posterior.replace(mean=model.confine(posterior.mean, prior.mean)), fit
+
+
+def _merged(modes: Moments, shares: Float[Array, " 4"]) -> Moments:
+    """The Gaussian with a mixture's moments."""
+    offsets = modes.mean - (mean := linalg.matvec(modes.mean.T, shares))[None]
+    each = modes.covariance + linalg.outer(offsets, offsets)
+    return Moments(mean, functools.reduce(jnp.add, (shares[i] * each[i] for i in range(len(shares)))))
+
+
 def _linearise(model: Model, p: Guess, x: PyTree, y: Outputs) -> tuple[Outputs, Float[Array, "m n"]]:
     output, jacobian = model.linearise(p, x, jnp.isfinite(y))
-    return jnp.where(jnp.isfinite(y), output - y, 0) / model.unit, jacobian
+    return model.difference(output, y), jacobian

@@ -3,8 +3,22 @@
 from jaxrl_tree.context import control
 from jaxrl_tree.context.acting import inform
 from jaxrl_tree.context.config import Config
-from jaxrl_tree.context.discerner import Belief, Discerner, Info, Trace, observe, prior, trace, track
+from jaxrl_tree.context.discerner import (
+    Belief,
+    Discerner,
+    Forecast,
+    Info,
+    Trace,
+    forecast,
+    forecasts,
+    observe,
+    predict,
+    prior,
+    trace,
+    track,
+)
 from jaxrl_tree.context.family import Family, from_flax, pool
+from jaxrl_tree.context.learned import learn
 from jaxrl_tree.context.memory import consolidate, forget, remember
 from jaxrl_tree.context.recordings import Population, from_recordings
 from jaxrl_tree.context.scoring import Exam, Score, evaluate, exam, score
@@ -16,6 +30,7 @@ __all__ = [
     "Discerner",
     "Exam",
     "Family",
+    "Forecast",
     "Info",
     "Population",
     "Progress",
@@ -26,13 +41,17 @@ __all__ = [
     "control",
     "evaluate",
     "exam",
+    "forecast",
+    "forecasts",
     "forget",
     "from_flax",
     "from_recordings",
     "inform",
     "init",
+    "learn",
     "observe",
     "pool",
+    "predict",
     "prior",
     "remember",
     "run",

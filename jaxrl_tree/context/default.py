@@ -8,24 +8,33 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context import hypothesis
-from jaxrl_tree.context.discerner import Opinion
-from jaxrl_tree.context.family import Family
-from jaxrl_tree.context.hypothesis import Hypothesis, Odds, Sensor
-from jaxrl_tree.context.learned_filter import Filter, Forecast, Posterior
+from jaxrl_tree.context.discerner import Forecast, Opinion
+from jaxrl_tree.context.family import Family, wrapped
+from jaxrl_tree.context.hypothesis import Hypothesis, Odds
+from jaxrl_tree.context.learned_filter import Filter, Linearised, Posterior
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Guess, Model, Outputs, Survey
 from jaxrl_tree.core import linalg
+from jaxrl_tree.core.gaussian import Gaussian
 from jaxrl_tree.core.pytree import Struct, select, static, take
+from jaxrl_tree.filtering import coverage
 from jaxrl_tree.filtering.bank import Bank, Slot, Spawn, Verdict
 from jaxrl_tree.filtering.kalman import Scalar
 
 _RECENT = 2  # a jump at one of this many last observations counts as `changed`
 _SETTLED = 16  # observations after which a context is worth remembering
-_UNDECLARED = 0.02  # the odds of an outlier against a jump, in a family that declares none
+_UNLIKE = 0.02  # the prior probability that a new context is like no component of a mixture
 _HONESTY = 0.05  # the weight in the utility of a forecast's log loss
+
+
+class Mixture(Struct):
+    """A prior over p: stacked Gaussians, and their shares."""
+
+    shares: Float[Array, " components"]
+    components: Gaussian
 
 
 class Settled(Struct):
@@ -52,7 +61,10 @@ class Tracking(Struct):
 
 
 class GaussianSum(Struct):
-    """The learned `Filter`, the family's `Odds` and the `Memory`. It is a `Rule` and a `Trainable`."""
+    """The learned `Filter`, the family's `Odds` and the `Memory`. It is a `Rule` and a `Trainable`.
+
+    A `Mixture`, if there is one, takes most of the broad Gaussian's part. It never changes.
+    """
 
     hidden: tuple[int, ...] = static()
     leaves: int = static()
@@ -61,16 +73,13 @@ class GaussianSum(Struct):
     weights: Any = None
     odds: Any = None
     memory: Any = None
+    mixture: Mixture | None = None
 
     told: ClassVar[bool] = True  # jumps and outliers are left to Bayes' rule
 
     def init(self, key: PRNGKeyArray, family: Family, model: Model, survey: Survey) -> "GaussianSum":
         mean = survey.off_saddle(model)
-        wild = family.outlier_noise.ravel() / model.unit
-        drift = 20 * (family.drift / family.dwell) ** 2  # a steady drift outruns a random walk of equal steps
-        outlier = family.outliers + _UNDECLARED / family.dwell
-        odds = Odds(1 / family.dwell, drift, outlier, jnp.where(wild > 0, wild, 2))
-        rule = self.replace(weights=Filter.create(key, self.hidden, mean), odds=odds)
+        rule = self.replace(weights=Filter.create(key, self.hidden, mean), odds=Odds.of(family, model))
         if not self.leaves:
             return rule
         known = survey.contexts[: self.capacity]
@@ -85,24 +94,52 @@ class GaussianSum(Struct):
         self, model: Model, state: Posterior, x: PyTree, e: Outputs, seen: Bool[Array, " m"]
     ) -> tuple[Posterior, Scalar]:
         """One update, charged for the reading's log loss as well: Bayes' rule needs honest forecasts."""
-        forecast = Forecast.of(model, state, x, seen)
+        forecast = Linearised.of(model, state, x, seen).predict(self.odds.random_walk)
         state, fit = self.weights.update(model, state, forecast, x, e, self.odds.drift)
         return state, -_HONESTY * fit.evidence / len(e)
 
     def start(self, model: Model) -> Tracking:
-        n, sensor = len(model.centre), Sensor(0 * model.noise, jnp.zeros(()))
-        first = Hypothesis.create(self.weights.begin(jnp.zeros(n), jnp.eye(n)), sensor)
-        bank = Bank.start(first, min(self.leaves, self.beam) + 1 if self.leaves else 0)
+        n, inborn = len(model.centre), 0 if self.mixture is None else len(self.mixture.shares)
+        first = Hypothesis.first(self.weights.begin(jnp.zeros(n), jnp.eye(n)), len(model.unit))
+        bank = Bank.start(first, inborn + (min(self.leaves, self.beam) + 1 if self.leaves else 0))
         return Tracking(
             bank, Settled(jnp.int32(-1), jnp.zeros(n), jnp.zeros(()), jnp.asarray(True)), self.memory
         )
 
     def opinion(self, model: Model, state: Tracking) -> Opinion:
-        def variance(one: Hypothesis) -> Guess:
-            return linalg.diagonal(one.posterior.covariance) + one.process_noise
-
         bank = state.bank
-        return Opinion(*bank.moments(bank.slots.hypothesis.posterior.mean, variance), bank.changed(_RECENT))
+        mean = linalg.matvec(bank.slots.hypothesis.posterior.mean.T, jnp.exp(bank.slots.log_weight))
+
+        def variance(one: Hypothesis) -> Guess:
+            return (
+                linalg.diagonal(one.posterior.covariance)
+                + one.added(self.odds)
+                + (one.posterior.mean - mean) ** 2
+            )
+
+        return Opinion(mean, bank.expectation(variance), bank.changed(_RECENT))
+
+    def uncertainty(self, model: Model, state: Tracking) -> Float[Array, "n n"]:
+        mean = self.opinion(model, state).mean
+
+        def own(one: Hypothesis) -> Array:
+            offset = one.posterior.mean - mean
+            return one.posterior.covariance + jnp.diag(one.added(self.odds)) + linalg.outer(offset, offset)
+
+        return state.bank.expectation(own)
+
+    def forecast(self, model: Model, state: Tracking, x: PyTree) -> Forecast:
+        """The moments of the hypotheses' forecasts, each as wide as its record says."""
+        centre = model.output(state.bank.leader.hypothesis.posterior.mean, x)
+
+        def moments(one: Hypothesis) -> tuple[Outputs, Outputs]:
+            forecast, variance = one.expect(self.odds, model, x, model.unit > 0)
+            offset = wrapped(forecast.output - centre, model.period)
+            std = coverage.stretched(one.sensor.stretch, jnp.sqrt(variance)) * model.unit
+            return offset, offset**2 + std**2
+
+        offset, square = state.bank.expectation(moments)
+        return Forecast(centre + offset, jnp.sqrt(jnp.maximum(square - offset**2, 0)))
 
     def observe(
         self, model: Model, state: Tracking, x: PyTree, y: Outputs
@@ -117,19 +154,27 @@ class GaussianSum(Struct):
 
     def _spawn(self, model: Model, memory: Memory | None, leader: Slot, x: PyTree, y: Outputs) -> Spawn:
         """What else may have happened: the sensor is noisier than declared, or the context has jumped."""
-        sensor, jump = leader.hypothesis.sensor, self.odds.jump
-        twin = leader.hypothesis.noisier(self.odds, leader.verdict.error, jnp.isfinite(y).sum(dtype=float))
-        novel = Hypothesis.create(self.weights.broad(), sensor)
-        if memory is None:
+        old, jump = leader.hypothesis, self.odds.jump
+        twin = old.noisier(self.odds, leader.verdict.error, jnp.isfinite(y).sum(dtype=float))
+        novel, unknown = old.jumped(self.weights.broad()), 1.0 if memory is None else memory.unknown
+        known, inborn = [], 0
+        if self.mixture is not None:
+            known.append(Mixture((1 - _UNLIKE) * unknown * self.mixture.shares, self.mixture.components))
+            unknown, inborn = _UNLIKE * unknown, len(self.mixture.shares)
+        if memory is not None:
+            known.append(
+                Mixture(memory.recall(old.sensor.applied(model), x, y, self.beam), memory.tree.nodes)
+            )
+        if not known:
             return Spawn(twin, (novel, jump))
+        prior = jax.tree.map(lambda *parts: jnp.concatenate(parts), *known)
 
-        def known(i: Array) -> Hypothesis:
-            node = take(memory.tree.nodes, i)
+        def begin(i: Array) -> Hypothesis:
+            node = take(prior.components, i)
             covariance = model.by_rows(lambda row: linalg.matvec(node.factor, row), node.factor)
-            return Hypothesis.create(self.weights.begin(node.mean, covariance), sensor)
+            return old.jumped(self.weights.begin(node.mean, covariance))
 
-        shares = memory.recall(sensor.applied(model), x, y, self.beam)
-        return Spawn(twin, (novel, jump * memory.unknown), jump * shares, known)
+        return Spawn(twin, (novel, jump * unknown), jump * prior.shares, begin, inborn)
 
 
 def _settle(state: Tracking, leader: Slot) -> Tracking:

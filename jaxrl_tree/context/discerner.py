@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, UInt32
 
 from jaxrl_tree.context.model import Guess, Model, Outputs
-from jaxrl_tree.core import loop, sharding, values
+from jaxrl_tree.core import linalg, loop, sharding, values
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla import fusion, masked
@@ -22,8 +22,24 @@ class Opinion(Struct):
     changed: Float[Array, ""] | None = None
 
 
+class Forecast(Struct):
+    """Of a reading, and shaped like one.
+
+    Attributes:
+        mean: what is expected.
+        std: the standard deviation, noise included; None if the rule has no uncertainty. The reading lies
+            within 1.645 of these nine times in ten.
+    """
+
+    mean: Array
+    std: Array | None
+
+
 class Rule(Protocol):
-    """A way of guessing: a pytree with its own weights and settings. `state` is any pytree of its choice."""
+    """A way of guessing: a pytree with its own weights and settings. `state` is any pytree of its choice.
+
+    It may also have `uncertainty(model, state)`, the covariance of p, and a flat `forecast(model, state, x)`.
+    """
 
     def start(self, model: Model) -> Any:
         """The state before any observation."""
@@ -59,6 +75,7 @@ class Belief(Struct):
         skipped: how many observations were left out for not being finite.
         state: the rule's own state, with the memory if there is one.
         terms: marks the discerner in whose units that state is; 0 if a file did not record it.
+        covariance: over the leaves of `params` laid end to end; None if the rule has none.
     """
 
     params: PyTree
@@ -67,6 +84,7 @@ class Belief(Struct):
     skipped: Int[Array, ""]
     state: Any
     terms: UInt32[Array, ""]
+    covariance: Float[Array, "n n"] | None
 
 
 class Info(Struct):
@@ -116,11 +134,27 @@ def track(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tu
 @sharding.local
 def trace(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> tuple[Belief, Trace]:
     """`track`, with the uncertainty, the probability of a change and the flags of every step."""
-    program = discerner.model.program
+    return _trace(discerner, belief, *_rows(discerner, belief, xs, ys))
+
+
+@sharding.local
+def forecast(discerner: Discerner, belief: Belief, x: PyTree) -> Forecast:
+    """The next reading, if its input is x and the context does not jump."""
     refuse_foreign(discerner, belief)
-    xs, ys = values.aligned({"xs": xs, "ys": ys}).values()
-    ys = program.output.check("ys", ys, None)
-    return _trace(discerner, belief, program.inputs.check("xs", xs, len(ys)), ys)  # type: ignore[arg-type]
+    return _forecast(discerner, belief, discerner.model.program.inputs.check("x", x))
+
+
+@sharding.local
+def forecasts(discerner: Discerner, belief: Belief, xs: PyTree, ys: ArrayLike) -> Forecast:
+    """`forecast` and `observe` in turn, along the first axis. Row t was made before `ys[t]` was seen."""
+    return _forecasts(discerner, belief, *_rows(discerner, belief, xs, ys))
+
+
+@sharding.local
+def predict(discerner: Discerner, params: PyTree, x: PyTree) -> Array:
+    """The model's output for these parameters. It is the way to call a model that was learned."""
+    program = discerner.model.program
+    return _predict(discerner.model, program.params.check("params", params), program.inputs.check("x", x))
 
 
 def refuse_foreign(discerner: Discerner, belief: Belief) -> None:
@@ -138,6 +172,49 @@ def guarded(old: PyTree, new: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
     """For a `Rule.observe`: the new state, unless it is not finite."""
     sound = all_finite(new)
     return select(sound, new, old), ~sound
+
+
+def _rows(discerner: Discerner, belief: Belief, xs: PyTree, ys: Any) -> tuple[PyTree, Array]:
+    program = discerner.model.program
+    refuse_foreign(discerner, belief)
+    xs, ys = values.aligned({"xs": xs, "ys": ys}).values()
+    ys = program.output.check("ys", ys, None)
+    return program.inputs.check("xs", xs, len(ys)), ys
+
+
+@jax.jit
+def _predict(model: Model, params: PyTree, x: PyTree) -> Array:
+    program = model.program
+    return program.evaluate(model.fixed, params, model.prepare(x)).reshape(program.output.like.shape)
+
+
+@jax.jit
+def _forecast(discerner: Discerner, belief: Belief, x: PyTree) -> Forecast:
+    return _expect(_owning(discerner, belief), belief.state, x)
+
+
+def _expect(discerner: Discerner, state: Any, x: PyTree) -> Forecast:
+    model, rule, x = discerner.model, discerner.rule, discerner.model.prepare(x)
+    if hasattr(rule, "forecast"):
+        flat = rule.forecast(model, state, x)
+    else:
+        output, jacobian = model.linearise(rule.opinion(model, state).mean, x, model.unit > 0)
+        flat = Forecast(output, None)
+        if hasattr(rule, "uncertainty"):
+            variance = model.project(rule.uncertainty(model, state), jacobian).variance
+            flat = Forecast(output, model.unit * jnp.sqrt(variance + model.noise_variance(output)))
+    shape = model.program.output.like.shape
+    return jax.tree.map(lambda part: jnp.where(discerner.diverged, jnp.nan, part).reshape(shape), flat)
+
+
+@jax.jit
+def _forecasts(discerner: Discerner, belief: Belief, xs: PyTree, ys: Array) -> Forecast:
+    discerner = _owning(discerner, belief)
+
+    def step(state: Any, row: tuple[PyTree, Array]) -> tuple[Any, Forecast]:
+        return _advance(discerner, state, *row)[0], _expect(discerner, state, row[0])
+
+    return fusion.one_kernel(lambda state: lax.scan(step, state, (xs, ys))[1], belief.state)
 
 
 @jax.jit
@@ -182,7 +259,7 @@ def _advance(discerner: Discerner, state: Any, x: PyTree, y: Array) -> tuple[Any
     usable = seen.any() & jnp.isfinite(ravel(x)).all()
 
     def update(carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        return discerner.rule.observe(discerner.model, carry[0], x, y.ravel())
+        return discerner.rule.observe(discerner.model, carry[0], discerner.model.prepare(x), y.ravel())
 
     state, outlier = masked.once(usable, update, (state, jnp.asarray(False)))
     return state, Info(~usable, (~seen).sum(dtype=jnp.int32), outlier)
@@ -198,5 +275,8 @@ def _answer(discerner: Discerner, opinion: Opinion) -> tuple[PyTree, PyTree, Arr
 
 
 def _belief(discerner: Discerner, state: Any, skipped: Array) -> Belief:
-    model = discerner.model
-    return Belief(*_answer(discerner, discerner.rule.opinion(model, state)), skipped, state, model.terms)
+    model, rule, covariance = discerner.model, discerner.rule, None
+    if hasattr(rule, "uncertainty"):
+        covariance = rule.uncertainty(model, state) * linalg.outer(model.scale, model.scale)
+        covariance = jnp.where(discerner.diverged, jnp.nan, covariance)
+    return Belief(*_answer(discerner, rule.opinion(model, state)), skipped, state, model.terms, covariance)

@@ -1,6 +1,7 @@
 """A family of contexts: one model, and the situations in which it is met."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree.core import checks, values
+from jaxrl_tree.core.ravel import ravel, unravel
+
+_PER_OUTPUT = "noise", "outlier_noise", "relative_noise", "period"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -34,6 +38,12 @@ class Family:
         outlier_noise: the standard deviation of those.
         sample: `(key, params, age) -> (x, y)`, for streams of your own in place of `inputs` and the added
             noise; `age` counts the observations since the jump. `noise` and `outliers` then describe them.
+        relative_noise: a further standard deviation, as a share of the output: one, or one for each output.
+        process_noise: how far each parameter wanders in one observation, as a standard deviation in its own
+            units. It is shaped like `params`, or is one number for all.
+        period: for readings that wrap, such as angles: one, or one for each output with 0 where none does.
+        examples: real `(xs, ys)`, with the axes (episode, time) first and NaN for a missing reading. Training
+            is kept only if it forecasts these better.
     """
 
     model: Callable[[PyTree, PyTree], Any]
@@ -46,6 +56,10 @@ class Family:
     outliers: Any = 0.0
     outlier_noise: Any = 0.0
     sample: Callable[[PRNGKeyArray, PyTree, Int[Array, ""]], tuple[PyTree, Any]] | None = None
+    relative_noise: Any = None
+    process_noise: PyTree = None
+    period: Any = None
+    examples: tuple[PyTree, Array] | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {}
@@ -58,11 +72,12 @@ class Family:
         with jax.ensure_compile_time_eval():  # constants stay checkable inside a user's `jit`
             for name, low, high in ("dwell", 2, float("inf")), ("drift", 0, 1), ("outliers", 0, 0.5):
                 checked[name] = checks.setting(name, getattr(self, name), low, high)
-            for name in "noise", "outlier_noise":
-                value = getattr(self, name)
-                value = checked[name] = checks.array(name, value, np.shape(value))
-                if not checks.is_traced(value) and not (jnp.isfinite(value) & (value >= 0)).all():
-                    raise ValueError(f"{name} must be finite and not negative, got {value}")
+            for name in (*_PER_OUTPUT, "process_noise"):
+                magnitude = functools.partial(_magnitude, name)
+                whole = _is_numbers if name == "process_noise" else lambda x: x is not None
+                checked[name] = jax.tree.map(magnitude, getattr(self, name), is_leaf=whole)
+            if checked["noise"] is None or checked["outlier_noise"] is None:
+                raise ValueError("noise and outlier_noise must be numbers, got None")
             wild = checked["outliers"], checked["outlier_noise"]
             if not checks.is_traced(wild) and wild[0] > 0 and not wild[1].any():
                 raise ValueError(f"outlier_noise must be above 0 when outliers is {self.outliers}, got 0")
@@ -112,6 +127,25 @@ class Family:
         share = jnp.minimum(self.drift * age.astype(float) / self.dwell, 1)
         return jax.tree.map(lambda a, b: a + share * (b - a), start, toward)
 
+    def step_sizes(self) -> Float[Array, " n"]:
+        """`process_noise` for each parameter, end to end."""
+        like = jax.eval_shape(self.context, jax.random.key(0))
+        given = jnp.zeros(()) if self.process_noise is None else self.process_noise
+        try:
+            spread = jax.tree.broadcast(given, like)
+            return ravel(jax.tree.map(lambda size, x: jnp.broadcast_to(size, x.shape), spread, like))
+        except ValueError:
+            got, expected = (jax.tree.map(jnp.shape, tree) for tree in (given, like))
+            raise ValueError(
+                f"process_noise has shapes {got}, expected () or those of params, {expected}"
+            ) from None
+
+    def walks(self, key: PRNGKeyArray, *shape: int) -> PyTree:
+        """Where `process_noise` takes the parameters from zero, with time along the last axis of `shape`."""
+        sizes = self.step_sizes()
+        steps = jnp.broadcast_to(sizes, (*shape, len(sizes))) * jax.random.normal(key, (*shape, len(sizes)))
+        return unravel(steps.cumsum(-2), jax.eval_shape(self.context, key))
+
     def read(self, key: PRNGKeyArray, params: PyTree, age: Int[Array, ""]) -> tuple[PyTree, Array]:
         """One input and its noisy reading."""
         if self.sample is not None:
@@ -123,30 +157,49 @@ class Family:
         y = self.output(params, x)
         draws = jax.random.normal(noise_key, (y.size + 1,))
         wild = jax.scipy.special.erf(draws[0] / 2**0.5) < 2 * self.outliers - 1
-        return x, y + jnp.where(wild, self.outlier_noise, self.noise) * draws[1:].reshape(y.shape)
+        noise = self.noise if self.relative_noise is None else jnp.hypot(self.noise, self.relative_noise * y)
+        return x, y + jnp.where(wild, self.outlier_noise, noise) * draws[1:].reshape(y.shape)
 
     def output(self, params: PyTree, x: PyTree) -> Array:
         """`model(params, x)`, checked."""
         y = self.model(params, x)
         if not isinstance(y, jax.Array) or not jnp.issubdtype(y.dtype, jnp.floating) or not y.size:
             raise ValueError(f"model must return one array of floats, got {y!r}")
-        for name in "noise", "outlier_noise":
-            if (shape := getattr(self, name).shape) not in ((), y.shape):
+        for name in _PER_OUTPUT:
+            if (shape := np.shape(getattr(self, name))) not in ((), y.shape):
                 raise ValueError(f"{name} has shape {shape}, expected () or the output's shape {y.shape}")
         return y.astype(float)
+
+
+def wrapped(difference: Any, period: Any) -> Any:
+    """The shortest way round, for outputs whose period is not 0. It takes NumPy's arrays and JAX's."""
+    if period is None:
+        return difference
+    xp = difference.__array_namespace__()
+    period = xp.broadcast_to(period, difference.shape)
+    return difference - period * xp.round(difference / xp.where(period > 0, period, 1))
+
+
+def _is_numbers(x: Any) -> bool:
+    """A list of Python numbers is an array; any other list is structure."""
+    return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
+
+
+def _magnitude(name: str, value: Any) -> Array:
+    value = checks.array(name, value, np.shape(value))
+    if not checks.is_traced(value) and not (jnp.isfinite(value) & (value >= 0)).all():
+        raise ValueError(f"{name} must be finite and not negative, got {value}")
+    return value
 
 
 def pool(contexts: PyTree) -> Callable[[PRNGKeyArray], PyTree]:
     """A `Family.params` that picks among fixed contexts, stacked along the first axis of every leaf."""
 
-    def is_numbers(x: Any) -> bool:  # a list of Python numbers is an array; any other list is structure
-        return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
-
     def column(x: Any) -> Array:
         values.refuse_coarse("contexts", x)
         return jnp.asarray(values.precise("contexts", x).value)
 
-    contexts = jax.tree.map(column, values.aligned({"contexts": contexts})["contexts"], is_leaf=is_numbers)
+    contexts = jax.tree.map(column, values.aligned({"contexts": contexts})["contexts"], is_leaf=_is_numbers)
     lengths = {x.shape[:1] for x in jax.tree.leaves(contexts)}
     if len(lengths) != 1 or min(lengths) < (2,):
         shapes = jax.tree.map(jnp.shape, contexts)

@@ -8,6 +8,7 @@ and by how much to inflate P.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
@@ -42,6 +43,9 @@ class _Knobs(NamedTuple):
 
 _UNTRAINED = _Knobs(0.0, -6.0, -2.0, -6.0, -5.0, 0.0, 0.0, 0.0, 2.0)  # their logarithms before training
 _SPANS = _Knobs(6.0, 6.0, 6.0, 6.0, 6.0, 6.0, 6.0, 1.5, 3.0)  # and how far training can move those
+_LINEAR = _Knobs(
+    -9, -9, -9, -9, -9, 0, -9, 0, 0
+)  # the outputs of the network that turn the needless ones off
 
 
 class Posterior(Moments):
@@ -58,34 +62,36 @@ class Posterior(Moments):
     surprise: Scalar
 
 
-class Forecast(Struct):
+class Linearised(Struct):
     """What a posterior expects at one input. The rows of outputs that were not read are zero.
 
     Attributes:
         seen: which outputs were read.
         output: N(x, p).
         projection: J and J P.
-        process_noise: the variance added to every parameter since the posterior was made.
+        process_noise: the variance added to each parameter since the posterior was made.
     """
 
     seen: Bool[Array, " m"]
     output: Outputs
     projection: Projection
-    process_noise: Scalar
+    process_noise: Guess
 
     @classmethod
-    def of(cls, model: Model, posterior: Posterior, x: PyTree, seen: Bool[Array, " m"]) -> "Forecast":
+    def of(cls, model: Model, posterior: Posterior, x: PyTree, seen: Bool[Array, " m"]) -> "Linearised":
         """Linearise the model at the guess."""
         output, jacobian = model.linearise(posterior.mean, x, seen)
-        return cls(seen, output, model.project(posterior.covariance, jacobian), jnp.zeros(()))
+        return cls(
+            seen, output, model.project(posterior.covariance, jacobian), jnp.zeros_like(posterior.mean)
+        )
 
     @property
     def count(self) -> Scalar:
         """m, the outputs read."""
         return jnp.maximum(self.seen.sum(dtype=float), 1)
 
-    def predict(self, process_noise: Scalar) -> "Forecast":
-        """The forecast of P + process_noise I."""
+    def predict(self, process_noise: Float[Array, "*#n"]) -> "Linearised":
+        """The forecast of P + diag(process_noise)."""
         projection = self.projection.predict(process_noise)
         return self.replace(projection=projection, process_noise=self.process_noise + process_noise)
 
@@ -97,7 +103,9 @@ class Forecast(Struct):
         rounding = linalg.matvec(self.projection.jacobian**2, _ROUNDING * variance + grain**2)
         rounding += jnp.where(self.seen, 2 * epsilon * self.output / model.unit, 0) ** 2 + 1e-8
         misfit = posterior.misfit * self.projection.variance.sum() / self.count
-        return jnp.where(self.seen, model.noise**2 + lax.stop_gradient(rounding) + misfit, 1)
+        return jnp.where(
+            self.seen, model.noise_variance(self.output) + lax.stop_gradient(rounding) + misfit, 1
+        )
 
 
 class Fit(Struct):
@@ -105,11 +113,11 @@ class Fit(Struct):
 
     Attributes:
         evidence: its log density.
-        distance: e' S^-1 e.
+        plain: what a Kalman filter makes of it.
     """
 
     evidence: Scalar
-    distance: Scalar
+    plain: kalman.Correction
 
 
 class Filter(Struct):
@@ -133,6 +141,14 @@ class Filter(Struct):
         network = dhp.MLP(len(_UNTRAINED), hidden).init(key, jnp.zeros(_FEATURES))
         return cls(hidden, network, jnp.stack([mean, 0 * mean, 0 * mean]) / _PACE, jnp.zeros(()))
 
+    @classmethod
+    def linear(cls, hidden: tuple[int, ...], size: int) -> "Filter":
+        """The weights for a model that is linear in p: nothing is tempered or inflated, as in Kalman's."""
+        blank = cls.create(jax.random.key(0), hidden, jnp.zeros(size))
+        network = jax.tree.map(jnp.zeros_like, blank.network)
+        network["params"][f"Dense_{len(hidden)}"]["bias"] = jnp.array(_LINEAR, float)
+        return blank.replace(network=network, misfit=jnp.full((), _LINEAR.misfit, float))
+
     def begin(self, mean: Guess, covariance: Float[Array, "n n"]) -> Posterior:
         """A posterior that has seen nothing."""
         return Posterior(
@@ -148,7 +164,7 @@ class Filter(Struct):
         return self.begin(_PACE * self.prior[0], jnp.diag(jnp.exp(_PACE * self.prior[1])))
 
     def update(
-        self, model: Model, old: Posterior, forecast: Forecast, x: PyTree, e: Outputs, drift: Scalar
+        self, model: Model, old: Posterior, forecast: Linearised, x: PyTree, e: Outputs, drift: Scalar
     ) -> tuple[Posterior, Fit]:
         """Take in the feedback e that the posterior's own guess gave at x."""
         p, m, projection, noise = old.mean, forecast.count, forecast.projection, forecast.noise(model, old)
@@ -179,16 +195,16 @@ class Filter(Struct):
         added = forecast.process_noise + (inflation + 1e-6 * lax.stop_gradient(variance)) * room
         covariance = kalman.update(kalman.predict(old, added), tempered).covariance
         new = Posterior(mean, covariance, knobs.misfit, 2 + knobs.tails, 0.7 * old.surprise + 0.3 * surprise)
-        return new, Fit(kalman.student(plain.distance, plain.pivots, m, old.tails), plain.distance)
+        return new, Fit(kalman.student(plain.distance, plain.pivots, m, old.tails), plain)
 
     def _knobs(self, features: Float[Array, " features"]) -> _Knobs:
         outputs = dhp.MLP(len(_UNTRAINED), self.hidden).apply(self.network, lax.stop_gradient(features))
         return _Knobs(*jnp.exp(jnp.array(_UNTRAINED) + jnp.array(_SPANS) * jnp.tanh(outputs)))  # type: ignore[arg-type]
 
 
-def _linearisation_error(model: Model, x: PyTree, p: Guess, forecast: Forecast, step: Guess) -> Outputs:
+def _linearisation_error(model: Model, x: PyTree, p: Guess, forecast: Linearised, step: Guess) -> Outputs:
     """How far the error after a step is from its linear forecast; all of the way, off the model's domain."""
     trial = model.confine(p + step, p)
     linear = linalg.matvec(forecast.projection.jacobian, trial - p)
-    error = (model.output(trial, x) - forecast.output) / model.unit - linear
+    error = model.error(trial, x, forecast.output) - linear
     return jnp.where(forecast.seen, jnp.clip(jnp.where(jnp.isfinite(error), error, linear), -FAR, FAR), 0)

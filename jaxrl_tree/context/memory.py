@@ -107,10 +107,9 @@ def _with(discerner: Discerner, memory: Memory) -> Discerner:
 def _log_likelihood(model: Model, node: Gaussian, x: PyTree, y: Outputs) -> Float[Array, ""]:
     """Of a reading under one node, with the model linearised at the node's mean."""
     seen = jnp.isfinite(y)
-    spread = model.by_rows(
-        lambda row: linalg.matvec(node.factor.T, row), model.linearise(node.mean, x, seen)[1]
-    )
-    noise = jnp.where(seen, model.noise**2 + 0.01 * (spread**2).sum(1).mean() + 1e-8, 1)
-    fit = kalman.correction(kalman.Projection(spread, spread), -model.error(node.mean, x, y), noise)
+    output, jacobian = model.linearise(node.mean, x, seen)
+    spread = model.by_rows(lambda row: linalg.matvec(node.factor.T, row), jacobian)
+    noise = jnp.where(seen, model.noise_variance(output) + 0.01 * (spread**2).sum(1).mean() + 1e-8, 1)
+    fit = kalman.correction(kalman.Projection(spread, spread), -model.difference(output, y), noise)
     value = kalman.student(fit.distance, fit.pivots, seen.sum(dtype=float), FIRST_TAILS)
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)

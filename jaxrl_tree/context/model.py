@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxrl_tree.context.closure import name_constants
-from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.family import Family, wrapped
 from jaxrl_tree.core import checks, device, linalg, sketch, values
 from jaxrl_tree.core.calibration import Calibration, root_mean_square
 from jaxrl_tree.core.pytree import Struct, static
@@ -78,11 +78,20 @@ class Program:
     output: Signature
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
+    def prepare(self, fixed: PyTree, x: PyTree) -> PyTree:
+        """What `evaluate` takes for an input. A model may do here, once, all that needs no parameters."""
+        return x
+
+    def evaluate(self, fixed: PyTree, params: PyTree, x: PyTree) -> Outputs:
+        """The output, flat."""
+        return jax.core.eval_jaxpr(self.jaxpr, list(fixed.values()), *jax.tree.leaves((params, x)))[0].ravel()
+
 
 class Model(Struct):
     """The model and its units. Make one with `measure`.
 
     Attributes:
+        program: a `Program`, or a learned `basis.Basis`.
         fixed: the arrays that the model closed over, by name, in the order of the program's inputs.
         centre: the mean context.
         scale: each parameter's standard deviation over contexts; 0 for one that never varies.
@@ -92,10 +101,12 @@ class Model(Struct):
         noise: a reading's standard deviation, in `unit`s.
         input_centre: the mean of the ravelled input.
         input_scale: its standard deviation.
+        relative_noise: as in `Family`, for each output, or None.
+        period: likewise.
         batched: treat the outputs side by side, as suits training. In turn they fit in one CPU kernel.
     """
 
-    program: Program = static()
+    program: Any = static()
     fixed: OrderedDict[str, Array]
     centre: Guess
     scale: Guess
@@ -105,6 +116,8 @@ class Model(Struct):
     noise: Outputs
     input_centre: Float[Array, " k"]
     input_scale: Float[Array, " k"]
+    relative_noise: Outputs | None = None
+    period: Outputs | None = None
     batched: bool = static(default=False)
 
     @property
@@ -124,14 +137,27 @@ class Model(Struct):
         """An input as a network sees it."""
         return Calibration(self.input_centre, self.input_scale).standardise(ravel(x, discrete=True))
 
+    def prepare(self, x: PyTree) -> PyTree:
+        """A user's input as the other methods take it."""
+        return self.program.prepare(self.fixed, x)
+
     def output(self, p: Guess, x: PyTree) -> Outputs:
         """N(x, p) of eq. 1, flat and in the user's units."""
-        inputs = jax.tree.leaves((self.params(p), x))
-        return jax.core.eval_jaxpr(self.program.jaxpr, list(self.fixed.values()), *inputs)[0].ravel()
+        return self.program.evaluate(self.fixed, self.params(p), x)
+
+    def difference(self, output: Outputs, y: Outputs) -> Outputs:
+        """output - y in `unit`s, the shortest way round; zero where y is missing."""
+        return wrapped(jnp.where(jnp.isfinite(y), output - y, 0), self.period) / self.unit
 
     def error(self, p: Guess, x: PyTree, y: Outputs) -> Outputs:
-        """The feedback e of eq. 2; zero where y is missing."""
-        return jnp.where(jnp.isfinite(y), self.output(p, x) - y, 0) / self.unit
+        """The feedback e of eq. 2."""
+        return self.difference(self.output(p, x), y)
+
+    def noise_variance(self, output: Outputs) -> Outputs:
+        """Of a reading of this output, in `unit`s."""
+        if self.relative_noise is None:
+            return self.noise**2
+        return self.noise**2 + (self.relative_noise * lax.stop_gradient(output) / self.unit) ** 2
 
     def by_rows(self, function: Callable[[Array], Array], rows: Float[Array, "m k"]) -> Array:
         """`function` on each row of a matrix."""
@@ -212,9 +238,12 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     xs, _ = jax.vmap(family.read)(keys[1], contexts, ages)
     others = jax.tree.map(lambda a: jnp.roll(a, 1, 0), contexts)
     outputs = jax.vmap(lambda params, x: family.output(params, x).ravel())
-    differences = outputs(contexts, xs) - outputs(others, xs)
+    noise, relative_noise, period = jax.tree.map(
+        lambda value: jnp.broadcast_to(value, y.shape).ravel(),
+        (family.noise, family.relative_noise, family.period),
+    )
+    differences = wrapped(outputs(contexts, xs) - outputs(others, xs), period)
     unit = root_mean_square(differences) / math.sqrt(2)
-    noise = jnp.broadcast_to(family.noise, y.shape).ravel()
     unit = jnp.where(unit > 0, unit, jnp.where(noise > 0, noise, 1))
     flat = jax.vmap(ravel)(contexts)
     units = Calibration.of(flat)
@@ -234,6 +263,8 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
         noise / unit,
         inputs.centre,
         inputs.spread,
+        relative_noise,
+        period,
     )
 
     def effect(p: Guess, x: PyTree) -> Guess:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.discerner import Belief, Discerner, prior, track
-from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.family import Family, wrapped
 from jaxrl_tree.core import checks, linalg, sharding
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.core.xla.compilation import quick_jit
@@ -103,9 +103,13 @@ def _exam(key: PRNGKeyArray, family: Family, count: int, dwell: int) -> Exam:
     towards = jax.tree.map(lambda a: a[:, -1], drawn)
     _, starts = lax.scan(pick, jax.tree.map(lambda a: a[0], towards), drawn)
 
+    walks = None if family.process_noise is None else family.walks(jax.random.fold_in(key, 2), count, dwell)
+
     def read(key: PRNGKeyArray, time: Array) -> tuple[PyTree, PyTree, Array]:
         start, toward = jax.tree.map(lambda a: a[time // dwell % count], (starts, towards))
         params = family.drifted(start, toward, time % dwell)
+        if walks is not None:
+            params = jax.tree.map(lambda a, b: a + b[time // dwell % count, time % dwell], params, walks)
         return params, *family.read(key, params, time % dwell)
 
     length = count * dwell
@@ -122,7 +126,7 @@ def score(family: Family, stream: Exam, guesses: PyTree) -> Score:
 
     def error(pair: tuple[PyTree, PyTree]) -> Array:
         guessed, true = (jax.vmap(family.output, (None, 0))(params, stream.probes) for params in pair)
-        return ((guessed - true) ** 2).sum() / len(true)
+        return (wrapped(guessed - true, family.period) ** 2).sum() / len(true)
 
     errors = lax.map(error, (guesses, stream.params), batch_size=stream.dwell)
     return Score(jnp.where(jnp.isnan(errors), jnp.inf, errors).reshape(-1, stream.dwell)[1:])

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxrl_tree import dhp
+from jaxrl_tree.context import validation
 from jaxrl_tree.context.config import Config
 from jaxrl_tree.context.discerner import Discerner
 from jaxrl_tree.context.family import Family, pool
@@ -22,10 +23,12 @@ from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla.compilation import quick_jit
+from jaxrl_tree.core.xla.masked import once
 from jaxrl_tree.dhp.trainer import Supervision, refuse_diverged
 
 _INIT, _UPDATE = 0, 1
 _TRIALS = 64  # contexts in which a failed model is examined
+_EXAMPLES = 256  # episodes on which training is judged
 _TINY = 1e-4  # a squared error below this is not worth a gradient
 _USELESS = 2.5  # the mean context has an error of 1, and a random one of 2
 
@@ -60,6 +63,8 @@ class State(Struct):
         streams: the batch.
         seed: picks the training contexts, when `Config.contexts` limits them.
         error: a running mean of `Progress.error`.
+        initial: the actor's weights before training.
+        reverted: whether the discerner has those weights, because training was not seen to beat them.
     """
 
     discerner: Discerner
@@ -68,6 +73,8 @@ class State(Struct):
     streams: Stream
     seed: Int[Array, ""]
     error: Float[Array, ""]
+    initial: Float[Array, " weights"]
+    reverted: Bool[Array, ""]
 
     @property
     def step(self) -> Int[Array, ""]:
@@ -136,13 +143,17 @@ def _init(config: Config, key: PRNGKeyArray, family: Family) -> tuple[State, Boo
     # One vector for each network: an optimiser takes far longer to compile over many small leaves.
     critic = config.critic_optimiser.init(ravel(_critic(config, model, keys[2])[1]))
     actor = config.actor_optimiser.init(ravel(rule.weights))
-    return State(Discerner(model, rule, flat), actor, critic, streams, seed, jnp.ones(())), flat
+    discerner, reverted = Discerner(model, rule, flat), jnp.asarray(False)
+    return State(discerner, actor, critic, streams, seed, jnp.ones(()), actor.weights, reverted), flat
 
 
 @sharding.local
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> tuple[State, Progress]:
-    """Advance every stream by `lookahead` observations, and take one step of descent for each network."""
+    """Advance every stream by `lookahead` observations, and take one step of descent for each network.
+
+    Every `config.num_steps` updates, the weights must prove better than the first ones, or those are used.
+    """
     model, rule, streams = state.discerner.model.replace(batched=True), state.discerner.rule, state.streams
     network, like = _critic(config, model, key)
     family = family.replace(outliers=0.0) if rule.told else family
@@ -213,11 +224,18 @@ def update(config: Config, state: State, key: PRNGKeyArray, family: Family) -> t
     rate = jnp.clip(10 / config.actor_optimiser.horizon, 0, 1)
     running = state.error + rate * (jnp.fmin(error, 10 * _USELESS) - state.error)
     diverged = state.diverged | config.failed(actor, running > _USELESS)
-    discerner = Discerner(
-        state.discerner.model, rule.replace(weights=unravel(actor.weights, rule.weights)), diverged
-    )
+
+    def judge(_: Array) -> Array:
+        rivals = jax.vmap(lambda weights: unravel(weights, rule.weights))(
+            jnp.stack([state.initial, actor.weights])
+        )
+        return ~validation.improves(rule, rivals, model, _examples(config, family, state.seed, key))
+
+    reverted = once(actor.step % config.num_steps == 0, judge, state.reverted)
+    weights = unravel(jnp.where(reverted, state.initial, actor.weights), rule.weights)
+    discerner = Discerner(state.discerner.model, rule.replace(weights=weights), diverged)
     info = Progress(error, done.critic_loss, done.actor_skipped)
-    return State(discerner, actor, done.critic, streams, state.seed, running), info
+    return State(discerner, actor, done.critic, streams, state.seed, running, state.initial, reverted), info
 
 
 @sharding.local
@@ -310,6 +328,21 @@ def _numbered(family: Family, seed: Array, number: Array) -> PyTree:
     return family.context(jax.random.key(seed + number))
 
 
+def _examples(config: Config, family: Family, seed: Array, key: PRNGKeyArray) -> validation.Episodes:
+    """The family's own, or new episodes, whose guesses are scored on noise-free outputs after a reading."""
+    if family.examples is not None:
+        xs, ys = family.examples
+        return validation.Episodes(xs, *2 * [ys.reshape(*ys.shape[:2], -1)])
+    length = _episode(config)
+
+    def episode(key: PRNGKeyArray) -> validation.Episodes:
+        over = Stream(2 * (family.context(key),), jnp.int32(length), None, None, None, None)  # type: ignore[arg-type]
+        xs, ys, clean = _draw(config.replace(lookahead=length), family, seed, key, over)[3:]
+        return validation.Episodes(xs, ys, jnp.where(jnp.arange(length)[:, None] > 0, clean, jnp.nan))
+
+    return jax.vmap(episode)(jax.random.split(jax.random.fold_in(key, config.batch), _EXAMPLES))
+
+
 def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream: Stream) -> tuple:
     """A stream's context and age, whether it jumps, and its next inputs, readings and noise-free outputs."""
     keys = jax.random.split(key, config.lookahead + 2)
@@ -319,13 +352,17 @@ def _draw(config: Config, family: Family, seed: Array, key: PRNGKeyArray, stream
             return family.context(key)
         return _numbered(family, seed, jax.random.bits(key, dtype=jnp.uint32) % config.contexts)
 
-    def read(key: PRNGKeyArray, age: Array) -> tuple[PyTree, Outputs, Outputs]:
-        params = family.drifted(ends[0], ends[1], age)
+    def read(key: PRNGKeyArray, params: PyTree, age: Array) -> tuple[PyTree, Outputs, Outputs]:
         x, y = family.read(key, params, age)
         return x, y.ravel(), family.output(params, x).ravel()
 
     jumped, drawn = stream.age >= _episode(config), jax.vmap(context)(keys[:2])
     ends = select(jumped, tuple(jax.tree.map(lambda x, i=i: x[i], drawn) for i in (0, 1)), stream.context)
     age = jnp.where(jumped, 0, stream.age)
-    readings = jax.vmap(read)(keys[2:], age + jnp.arange(config.lookahead, dtype=jnp.int32))
-    return ends, age + config.lookahead, jumped, *readings
+    ages = age + jnp.arange(config.lookahead, dtype=jnp.int32)
+    path = jax.vmap(family.drifted, (None, None, 0))(ends[0], ends[1], ages)
+    if family.process_noise is not None:
+        walk = family.walks(jax.random.fold_in(key, len(keys)), config.lookahead)
+        path = jax.tree.map(jnp.add, path, walk)
+        ends = tuple(jax.tree.map(lambda x, moved: x + moved[-1], end, walk) for end in ends)
+    return ends, age + config.lookahead, jumped, *jax.vmap(read)(keys[2:], path, ages)

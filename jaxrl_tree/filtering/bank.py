@@ -7,19 +7,20 @@ again within a few readings. What a hypothesis is, and how it takes a reading, i
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl_tree.core import linalg
 from jaxrl_tree.core.pytree import Struct, take
 from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.core.xla.masked import each, once, rank, read, write
 from jaxrl_tree.filtering import gaussian_sum
 from jaxrl_tree.filtering.kalman import Scalar
+
+T = TypeVar("T")
 
 _KEPT = 2  # hypotheses that outlive an alarm
 _INCUMBENTS = _KEPT + 1  # with the leader's twin
@@ -74,12 +75,14 @@ class Spawn:
         novel: a change to something never seen, and its prior probability.
         priors: those of changes to known things. Only the positive ones are started.
         known: makes one of those from its index.
+        inborn: how many of those, from the first, are kinds of thing and were not met. They count as novel.
     """
 
     twin: tuple[Any, Scalar]
     novel: tuple[Any, Scalar]
     priors: Float[Array, " known"] | None = None
     known: Callable[[Array], Any] | None = None
+    inborn: int = 0
 
 
 class Bank(Struct):
@@ -119,18 +122,16 @@ class Bank(Struct):
         recent = (self.slots.born > 0) & (self.slots.born >= self.time - within)
         return jnp.minimum(jnp.where(recent, jnp.exp(self.slots.log_weight), 0).sum(), 1)
 
-    def moments(
-        self, means: Float[Array, "slots n"], variance: Callable[[Any], Array]
-    ) -> tuple[Array, Array]:
-        """The mixture's mean and variances, given `variance(hypothesis)`."""
+    def expectation(self, function: Callable[[Any], T]) -> T:
+        """The weighted mean of `function(hypothesis)`, which is evaluated on the live ones only."""
         weights = jnp.exp(self.slots.log_weight)
-        mean = linalg.matvec(means.T, weights)
 
-        def add(i: Array, total: Array) -> Array:
-            weight, own, hypothesis = take((weights, means, self.slots.hypothesis), i)
-            return total + weight * (variance(hypothesis) + (own - mean) ** 2)
+        def add(i: Array, total: T) -> T:
+            weight, hypothesis = take((weights, self.slots.hypothesis), i)
+            return jax.tree.map(lambda so_far, x: so_far + weight * x, total, function(hypothesis))
 
-        return mean, each(weights > 0, add, jnp.zeros_like(mean))
+        shapes = jax.eval_shape(lambda: function(take(self.slots.hypothesis, 0)))
+        return each(weights > 0, add, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
     def observe(
         self, update: Callable[[Any, Verdict], tuple[Any, Verdict]], spawn: Callable[[Slot], Spawn]
@@ -172,7 +173,7 @@ def _admit(slots: Slot, spawn: Callable[[Slot], Spawn], time: Array) -> Slot:
     stays = (jnp.arange(len(places)) < _INCUMBENTS) & (time > 0)
     slots = slots.replace(log_weight=jnp.where(stays, slots.log_weight, -jnp.inf))
 
-    def enter(slots: Slot, place: Any, hypothesis: Any, prior: Scalar, novel: bool) -> Slot:
+    def enter(slots: Slot, place: Any, hypothesis: Any, prior: Scalar, novel: Any) -> Slot:
         return write(slots, Slot(hypothesis, Verdict.none(), jnp.log(prior), time, jnp.asarray(novel)), place)
 
     slots, priors, known = enter(slots, _INCUMBENTS, *new.novel, True), new.priors, new.known
@@ -180,6 +181,6 @@ def _admit(slots: Slot, spawn: Callable[[Slot], Spawn], time: Array) -> Slot:
         return slots
 
     def recall(i: Array, carry: tuple[Array, Slot]) -> tuple[Array, Slot]:
-        return carry[0] + 1, enter(carry[1], carry[0], known(i), read(priors, i), False)
+        return carry[0] + 1, enter(carry[1], carry[0], known(i), read(priors, i), i < new.inborn)
 
     return each(priors > 0, recall, (jnp.int32(_INCUMBENTS + 1), slots))[1]

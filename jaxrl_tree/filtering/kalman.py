@@ -49,9 +49,9 @@ class Projection(Struct):
         """The diagonal of H H'."""
         return linalg.dot(self.jacobian, self.jacobian)
 
-    def predict(self, process_noise: Scalar) -> "Projection":
-        """The projection of P + process_noise I, without forming that matrix."""
-        return Projection(self.jacobian, self.cross + process_noise * self.jacobian)
+    def predict(self, process_noise: Float[Array, "*#n"]) -> "Projection":
+        """The projection of P + diag(process_noise), without forming that matrix."""
+        return Projection(self.jacobian, self.cross + jnp.reshape(process_noise, (1, -1)) * self.jacobian)
 
 
 class Correction(Struct):
@@ -71,6 +71,11 @@ class Correction(Struct):
     def step(self) -> Float[Array, " n"]:
         """K v."""
         return linalg.matvec(self.gains.T, self.whitened)
+
+    @property
+    def step_variance(self) -> Float[Array, " n"]:
+        """The diagonal of K S K', which is also how much that of P shrinks."""
+        return (self.gains**2).sum(0)
 
     @property
     def distance(self) -> Scalar:

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from jaxrl_tree.context import Forecast
+from jaxrl_tree.filtering.coverage import Z90
 from jaxrl_tree.plot.text import plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_Z90 = 1.645
 _FLOOR = 1e-14  # errors below this are rounding, and zero has no logarithm
 _LEGEND = 8
 
@@ -31,11 +32,34 @@ def guesses(ax: "Axes", truth: PyTree, guessed: PyTree, std: PyTree = None) -> N
         (line,) = ax.step(time, guess[:, i], where="post", lw=1.2, label=label)
         ax.step(time, true[:, i], where="post", lw=1, ls=":", color=line.get_color())
         if spread is not None:
-            low, high = guess[:, i] - _Z90 * spread[:, i], guess[:, i] + _Z90 * spread[:, i]
+            low, high = guess[:, i] - Z90 * spread[:, i], guess[:, i] + Z90 * spread[:, i]
             ax.fill_between(time, low, high, step="post", color=line.get_color(), alpha=0.2, lw=0)
     ax.set(xlabel="observation", ylabel="guess (dotted: truth)", xlim=(0, len(true)))
     if true.shape[1] <= _LEGEND:
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
+
+
+def forecasts(ax: "Axes", forecast: Forecast, ys: Any = None, at: ArrayLike | None = None) -> None:
+    """Stacked forecasts with their 90% bands, and the readings as dots. `at` places them, as times do."""
+    mean = _columns(forecast.mean)
+    places = np.arange(len(mean)) if at is None else np.asarray(at)
+    readings = None if ys is None else _columns(np.asarray(ys, float))
+    if places.shape != mean.shape[:1] or (readings is not None and readings.shape != mean.shape):
+        raise ValueError(
+            f"ys and at have shapes {np.shape(ys)} and {places.shape}, "
+            f"expected one for each of the forecasts, {forecast.mean.shape}"
+        )
+    order = np.argsort(places, kind="stable")
+    for i, centre in enumerate(mean[order].T):
+        (line,) = ax.plot(places[order], centre, lw=1.2)
+        if forecast.std is not None:
+            half = Z90 * _columns(forecast.std)[order, i]
+            ax.fill_between(
+                places[order], centre - half, centre + half, color=line.get_color(), alpha=0.2, lw=0
+            )
+        if readings is not None:
+            ax.plot(places, readings[:, i], ".", color=line.get_color())
+    ax.set(xlabel="observation" if at is None else "", ylabel="forecast and 90% band")
 
 
 def errors(ax: "Axes", squared: ArrayLike, **style: Any) -> None:

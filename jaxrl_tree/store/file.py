@@ -18,7 +18,7 @@ from jaxrl_tree.core import values
 PathLike = str | os.PathLike[str]
 
 FORMAT = "jaxrl_tree"
-VERSION = 4
+VERSION = 5
 
 _DTYPES = (
     "bool",

@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 
 from jaxrl_tree import baselines, tasks  # noqa: F401  (so that their types are known in any process)
+from jaxrl_tree.context.learned.basis import Basis
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.dhp import optimiser
 
@@ -58,7 +59,7 @@ def encode(value: Any) -> Any:
     for kind, function in _FUNCTIONS.items():
         if value is function:
             return {"kind": kind}
-    if isinstance(value, nn.Module) and name(type(value)) in own():
+    if isinstance(value, nn.Module | Basis) and name(type(value)) in own():
         fields = [field for field in value.__dataclass_fields__ if field not in ("parent", "name")]
         return {
             "kind": name(type(value)),
@@ -75,6 +76,6 @@ def decode(value: Any, where: str) -> Any:
         return value
     if value["kind"] in _FUNCTIONS:
         return _FUNCTIONS[value["kind"]]
-    if not issubclass(cls := own().get(value["kind"], object), nn.Module):
+    if not issubclass(cls := own().get(value["kind"], object), nn.Module | Basis):
         raise Foreign(f"{where} is a function or an object of your own")
     return cls(**{field: decode(item, where) for field, item in value["fields"].items()})

@@ -1,6 +1,6 @@
 """Problems to learn."""
 
-from jaxrl_tree.tasks import bandits, families, tables, thrower
+from jaxrl_tree.tasks import bandits, families, few_shot, tables, thrower
 from jaxrl_tree.tasks.gymnax_adapter import from_gymnax
 from jaxrl_tree.tasks.plants import TEXTBOOK_POLE, cart_pole, linear, two_rotor, unstable_matrices
 
@@ -9,6 +9,7 @@ __all__ = [
     "bandits",
     "cart_pole",
     "families",
+    "few_shot",
     "from_gymnax",
     "linear",
     "tables",

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from filterpy.kalman import ExtendedKalmanFilter
 
 from jaxrl_tree import context
@@ -93,3 +94,12 @@ def test_forty_scalars_are_guessed_as_one_vector_is():
         track(filters.ekf(KEY, family, floor=0.01), xs, ys)[1].params for family in (vector, scalars)
     )
     np.testing.assert_allclose(np.stack(many, 1), one, atol=1e-3)
+
+
+def test_the_iterated_ekf_reaches_the_posterior_mode():
+    family = context.Family(lambda p, x: jnp.exp(p * x), jax.random.normal, jax.random.uniform, 0.1)
+    iterated = filters.ekf(KEY, family, prior=(0.0, [[1.0]]), iterations=6)
+    mode = scipy.optimize.minimize_scalar(lambda p: p**2 + (np.exp(p) - 3) ** 2 / 0.01, (0, 2)).x
+    assert context.observe(iterated, context.prior(iterated), 1.0, 3.0)[0].params == pytest.approx(
+        mode, abs=1e-3
+    )

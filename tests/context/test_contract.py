@@ -65,6 +65,8 @@ MAKERS = {
     "adam": functools.partial(filters.adam, rate=0.03, momentum=0.5),
     "gauss_newton": filters.gauss_newton,
     "ekf": functools.partial(filters.ekf, threshold=15),
+    "iterated ekf": functools.partial(filters.ekf, threshold=15, iterations=2),
+    "imm": filters.imm,
 }
 pytestmark = pytest.mark.parametrize("name", MAKERS)
 FAMILY, XS = family(), np.sin(np.arange(300.0)) ** 2
@@ -94,6 +96,15 @@ def test_observe_step_by_step_is_track_and_guesses_before_it_sees(name):
         chex.assert_trees_all_close(belief.params, {field: x[t] for field, x in guesses.items()}, atol=1e-3)
         belief, info = context.observe(discerner, belief, XS[t], YS[t].tolist())
         assert not info.skipped
+
+
+def test_a_forecast_is_the_models_output_and_a_covariance_has_the_deviations(name):
+    discerner, belief = made(name), follow(made(name))[0]
+    forecast = context.forecast(discerner, belief, 0.5)
+    np.testing.assert_allclose(forecast.mean, FAMILY.model(belief.params, 0.5), rtol=1e-3)
+    assert (belief.covariance is None) == (belief.std is None) == (forecast.std is None)
+    if belief.std is not None:
+        np.testing.assert_allclose(np.diag(belief.covariance) ** 0.5, list(belief.std.values()), rtol=1e-3)
 
 
 def test_readings_that_are_not_finite_change_nothing_and_are_counted(name):

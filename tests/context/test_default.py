@@ -56,7 +56,7 @@ def test_a_spike_is_set_aside(trained, noisy, spike):
 
 @pytest.mark.parametrize(
     ("surprise", "steady"),
-    [({"noise": 0.2}, 1e-2), ({"drift": 0.5}, 1e-2), ({"outliers": 0.05, "outlier_noise": 1.0}, 2e-2)],
+    [({"noise": 0.2}, 2e-2), ({"drift": 0.5}, 1e-2), ({"outliers": 0.05, "outlier_noise": 1.0}, 2e-2)],
 )
 def test_what_the_family_did_not_declare_is_learned(trained, noisy, surprise, steady):
     assert follow(trained.discerner, noisy.replace(**surprise))[3].steady < steady

@@ -98,6 +98,7 @@ def test_a_bank_weighs_its_hypotheses_by_bayes_rule():
 
     bank = observe(observe(Bank.start(jnp.zeros(1), known=1), 2.0), 0.0)
     share = 0.25 * np.exp(-1) / (0.25 * np.exp(-1) + 0.75 * np.exp(-2))
-    mean, variance = bank.moments(bank.slots.hypothesis, lambda _: 0.1)
-    assert (mean[0], variance[0]) == pytest.approx((share, 0.1 + share * (1 - share)), rel=1e-5)
+    assert bank.expectation(lambda mean: (mean[0], 3 - mean[0])) == pytest.approx(
+        (share, 3 - share), rel=1e-5
+    )
     assert bank.leader.novel == (share < 0.5)

@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxrl_tree.store.document import Part
 from jaxrl_tree.store.file import VERSION
-from jaxrl_tree.store.migrations import version1, version2, version3
+from jaxrl_tree.store.migrations import version1, version2, version3, version4
 
 # Each changes a document and its header in place. It may look at the outline of the user's `like`, if any.
 STEPS: dict[int, Callable[[Part, dict[str, Any], Part | None], None]] = {
     1: version1.upgrade,
     2: version2.upgrade,
     3: version3.upgrade,
+    4: version4.upgrade,
 }
 
 
