@@ -21,6 +21,13 @@ jax.config.update(
 RULES = "create", "paper", "own"
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _free_programs():
+    """Each compiled program holds memory maps, and the whole suite's would pass Linux's limit."""
+    yield
+    jax.clear_caches()
+
+
 def make_config(rule, *sizes, **settings):
     if rule == "own":
         return tree.Config.create(*sizes, **{"depth": 5, **settings}).replace(rule=HillClimber())

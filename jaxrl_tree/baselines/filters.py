@@ -29,6 +29,7 @@ Linearisation = tuple[Moments, Outputs, Projection, Outputs]  # a prior, and its
 
 _RATES = tuple(0.002 * 1.5**i for i in range(22))
 _SMALL = 0, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1
+_ROUNDING = 1e-5  # one update cannot shrink a variance by much more
 _OFFSETS = 0.3, 0.6, 1, 1.5
 
 
@@ -420,6 +421,11 @@ def _correct(
     """Kalman's update, with the model linearised anew at each result, as in Gauss and Newton's method."""
     prior, e, projection, noise = forecast
     noise = jnp.where(jnp.isfinite(y), noise + relative * (e**2).mean(), 1)
+    if iterations > 1:  # with no noise, so exact a step would leave P indefinite in float32
+        variance = jnp.abs(linalg.diagonal(prior.covariance))
+        noise += linalg.matvec(projection.jacobian**2, _ROUNDING * variance)
+        prior = kalman.predict(prior, _ROUNDING / 10 * variance)
+        projection = projection.predict(_ROUNDING / 10 * variance)
     fit = kalman.correction(projection, -e, noise)
     for _ in range(iterations - 1):
         e, jacobian = _linearise(model, p := model.confine(prior.mean + fit.step, prior.mean), x, y)

@@ -15,14 +15,14 @@ RULES = pytest.mark.parametrize("rule", ["create", "paper"])
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"low": [1.0]}, "low must be below high"),
+        ({"low": [2.0]}, "low must be below high"),
         ({"low": [np.nan]}, "low must be finite"),
         ({"high": [np.inf]}, "high must be finite"),
         ({"high": [1.0, 2.0]}, r"high has shape \(2,\), expected \(1,\)"),
         ({"low": 0.0}, "low has shape"),
         ({"low": [], "high": []}, "the length of low and high"),
-        ({"stimulus_dim": 0}, "stimulus_dim"),
-        ({"stimulus_dim": 10**6}, "stimulus_dim must be a Python integer from 1 to 128"),
+        ({"stimulus_dim": -1}, "stimulus_dim"),
+        ({"stimulus_dim": 10**6}, "stimulus_dim must be a Python integer from 0 to 128"),
         ({"depth": -1}, "depth"),
         ({"depth": 40}, "depth must be a Python integer from 0 to 16"),
         ({"depth": 16, "stimulus_dim": 128}, "GiB"),
