@@ -16,7 +16,7 @@ BINS = 8  # along each axis, over the span of a uniform cell
 _REVIEW = 8  # stimuli between reviews, for each parameter of a linear response
 _MIN_WIDTH = 0.003  # of a cell, in standard units
 _THINNEST = 0.01  # the most by which one review narrows a cell
-_MOVED = 12.0  # the mean square of u past which the stimuli have moved
+_MOVED = 18.0  # the mean square of u past which the stimuli have moved: lower also fires on arcs of an orbit
 _LONGEST = 1000  # the most stimuli behind a marginal, for each parameter
 _PACE_RATE = 0.25  # of the running mean of the time between reviews
 
