@@ -141,3 +141,5 @@ def test_the_columns_of_recordings_are_matched_by_name():
     units = {"a": (table, 2 * table.u - table.v), "b": (table[["v", "u"]], (3 * table.u + table.v)[::-1])}
     fits = context.from_recordings(lambda p, x: p @ x, np.ones(2), units).fits
     np.testing.assert_allclose([fits["a"], fits["b"]], [[2, -1], [3, 1]], atol=1e-3)
+    named = context.from_recordings(lambda p, x: p[0] * x["u"] + p[1] * x["v"], np.ones(2), units).fits
+    np.testing.assert_allclose(named["b"], [3, 1], atol=1e-3)

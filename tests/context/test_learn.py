@@ -40,7 +40,10 @@ def machine(rng, rows=12):
 
 def test_few_units_with_gaps_and_two_outputs_are_learned_by_name_and_saved_with_no_like(tmp_path):
     rng = seeds.rng()
-    learned = context.learn(seeds.key(), {name: machine(rng) for name in "abcde"})
+    units = {name: machine(rng) for name in "abcde"}
+    units["b"][1][3, 0], units["d"][0].loc[2, "load"] = 40, -999
+    with pytest.warns(UserWarning, match=r"[23] wild readings were set aside, in units such as \['b', 'd'\]"):
+        learned = context.learn(seeds.key(), units)
     jaxrl_tree.save(tmp_path / "learned", learned)
     loaded, errors, widths = jaxrl_tree.load(tmp_path / "learned"), [], []
     for table, ys in (machine(rng) for _ in range(40)):

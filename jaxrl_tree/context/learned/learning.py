@@ -1,8 +1,8 @@
-"""From recordings to a discerner: several networks, merged into one model that is linear in its context."""
+"""From recordings to a discerner, by way of a model that is linear in its context."""
 
-import functools
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,23 +13,22 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from jaxrl_tree.context.config import Config
 from jaxrl_tree.context.discerner import Discerner
 from jaxrl_tree.context.hypothesis import Odds
-from jaxrl_tree.context.learned import basis, network, prior
-from jaxrl_tree.context.learned.network import CHECK, FLOOR, RANK, Batch, Network
+from jaxrl_tree.context.learned import basis, ensemble, network, prior
+from jaxrl_tree.context.learned.network import FLOOR
 from jaxrl_tree.context.learned_filter import Filter
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.context.model import Model
-from jaxrl_tree.context.recordings.linear import Groups
-from jaxrl_tree.context.recordings.rows import Recordings, Rows, read
+from jaxrl_tree.context.recordings.rows import Recordings, Rows, by_name, read
 from jaxrl_tree.core import checks, values
 
-MAX_INPUTS, MAX_OUTPUTS, MAX_SIZE = 128, 32, 32
+MAX_INPUTS, MAX_OUTPUTS = 128, 32
 
 _FOLDS = 4  # each network is stopped on one of these parts of the units
 _FEW, _REPEATS = 100, 3  # with fewer units than this, the networks differ much, and the folds are drawn again
-_ROWS, _WINDOW, _HELD = 384, 48, 32  # rows in a batch, rows of one unit in it, and held-out units
-_PROBES = 1024  # rows on which the networks are compared
-_DROPPED, _DROPPED_AT_FLOOR = 0.03, 0.2  # the variance that the context may leave out, in noise variances
 _UNITS = 2000  # that are drawn from a sampler, and the most whose contexts shape the prior
+_BULK = 0.95  # the share of values that is taken to be sound
+_FAR_INPUT, _FAR_READING = 20.0, 4.0  # a wild one is this many times further off than any of those
+_FITS = 3  # the most times that the model is fitted, each without the readings that were wild before
 _RANGE = 8.0  # of a context, in standard deviations
 
 
@@ -56,21 +55,51 @@ def learn(
         raise ValueError("learn cannot run under jit or vmap, as the data set its sizes: call it in a loop")
     if callable(recordings):
         recordings = dict(enumerate(map(recordings, jax.random.split(key, _UNITS))))
-    rows = read(_by_name(recordings), _FOLDS)
+    rows = read(by_name(recordings), _FOLDS)
     jump = 1 / checks.setting("dwell", rows.dwell if dwell is None else dwell, 2)
     random = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
     program, xs, ys = _tables(rows)
+    far = _beyond(np.abs(xs - np.median(xs, 0)), _FAR_INPUT)  # such as a logger's 9999
+    xs, wild = np.where(far, np.median(xs, 0), xs), far.any(1, keepdims=True) & np.isfinite(ys)
+    for left in reversed(range(_FITS)):
+        model, contexts, blur, suspects = _fit(random, rows, program, xs, np.where(wild, np.nan, ys))
+        if not (left and suspects.any()):
+            break
+        wild |= suspects
+    if wild.any():
+        names = [rows.names[unit] for unit in np.unique(rows.unit[wild.any(1)])]
+        warnings.warn(
+            f"{wild.sum()} wild readings were set aside, in units such as {names[:5]}", stacklevel=2
+        )
+    rule: Any = Config.create().rule
+    rule = rule.replace(
+        weights=Filter.linear(rule.hidden, contexts.shape[1]),
+        odds=Odds.create(jump, jnp.zeros(()), jnp.zeros(()), 0 * model.unit),
+        memory=Memory.empty(contexts.shape[1], rule.leaves, rule.capacity),
+        mixture=prior.mixture(random, random.permutation(contexts)[:_UNITS], blur),
+    )
+    return Discerner(model, rule, jnp.asarray(False))
 
+
+def _fit(
+    random: np.random.Generator, rows: Rows, program: basis.Basis, xs: np.ndarray, ys: np.ndarray
+) -> tuple[Model, np.ndarray, np.ndarray, np.ndarray]:
+    """The model, the units' contexts and their mean covariance, and the readings that now look wild."""
     fixed = {name: jnp.asarray(x, float) for name, x in basis.encoding(xs, rows.unit).items()}
-    codes = _in_pieces(_encode, fixed, xs)
+    codes = ensemble.in_pieces(_encode, fixed, xs)
     line, offset, scale, scaled = _detrend(codes[:, : xs.shape[1]], ys)
-    networks = _networks(random, rows, codes, scaled)
+    orders = (random.permutation(len(rows.names)) for _ in range(_REPEATS if len(rows.names) < _FEW else 1))
+    folds = [held for order in orders for held in np.array_split(order, _FOLDS)]
+    networks = ensemble.fit(random, rows, folds, codes, scaled)
     layers = [jnp.stack(same) for same in zip(*(each.weights[:-1] for each in networks), strict=True)]
-    head, noise = _merge(networks, _in_pieces(_hidden, layers, random.choice(codes, _PROBES)))
+    head, noise = ensemble.merge(networks, layers, random.choice(codes, ensemble.PROBES))
 
-    chosen = rows.unit < _UNITS
-    table = _in_pieces(_table, (layers, jnp.asarray(head, float)), codes[chosen]) / noise[:, None]
-    contexts, blur = _contexts(table, scaled[chosen] / noise, rows.lengths[:_UNITS])
+    table = ensemble.tables(layers, head, codes) / noise[:, None]
+    contexts, blur = ensemble.posteriors(table, scaled / noise, rows.lengths)
+    errors = ensemble.held_out_errors(networks[:_FOLDS], folds[:_FOLDS], rows, codes, scaled)
+    # With no noise, the errors have long tails. A wild reading is also further off than a straight line is.
+    suspects = _beyond(errors, _FAR_READING) & (errors > np.nanquantile(np.abs(scaled), _BULK, axis=0))
+
     head = head * scale[:, None]
     head[0, network.WIDTH : network.WIDTH + len(line), :, 0] += line
     fixed |= {f"layer {i}": layer for i, layer in enumerate(layers)}
@@ -80,29 +109,13 @@ def learn(
     }
     spread = noise * np.sqrt((table[..., 1:] ** 2).sum(-1).mean(0) + 1)
     model = _model(program.replace(size=contexts.shape[1]), fixed, spread * scale, noise / spread)
-    rule: Any = Config.create().rule
-    rule = rule.replace(
-        weights=Filter.linear(rule.hidden, contexts.shape[1]),
-        odds=Odds.create(jump, jnp.zeros(()), jnp.zeros(()), 0 * model.unit),
-        memory=Memory.empty(contexts.shape[1], rule.leaves, rule.capacity),
-        mixture=prior.mixture(random, contexts, blur),
-    )
-    return Discerner(model, rule, jnp.asarray(False))
+    return model, contexts, blur, suspects
 
 
-def _by_name(recordings: Any) -> Any:
-    """Frames of inputs become dicts of columns, so that the discerner knows them by name."""
-
-    def named(unit: Any) -> Any:
-        if isinstance(unit, tuple | list) and unit and values.is_pandas(unit[0]) and unit[0].ndim == 2:
-            return dict(unit[0].items()), *unit[1:]
-        return unit
-
-    return (
-        {name: named(unit) for name, unit in recordings.items()}
-        if isinstance(recordings, Mapping)
-        else recordings
-    )
+def _beyond(sizes: np.ndarray, multiple: float) -> np.ndarray:
+    """Which are more than a multiple of what the bulk of their column stays under."""
+    bulk = np.nanquantile(sizes, _BULK, axis=0, method="lower")
+    return (sizes > multiple * bulk) & (bulk > 0)
 
 
 def _tables(rows: Rows) -> tuple[basis.Basis, np.ndarray, np.ndarray]:
@@ -137,65 +150,6 @@ def _detrend(inputs: np.ndarray, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return line[:-1], line[-1], scale, left / scale
 
 
-def _networks(random: np.random.Generator, rows: Rows, codes: np.ndarray, ys: np.ndarray) -> list[Network]:
-    length, seen = min(int(rows.lengths.max()), _WINDOW), np.isfinite(ys)
-    codes, ys = (np.nan_to_num(x).astype(values.precision()) for x in (codes, ys))
-
-    def batch(among: np.ndarray, *shape: int) -> Batch:
-        """Units in turn, each with a random choice of its rows."""
-        units = np.resize(random.permutation(among), np.prod(shape))
-        picks = np.stack(
-            [np.resize(random.choice(n, min(n, length), False), length) for n in rows.lengths[units]]
-        )
-        index, inside = rows.firsts[units, None] + picks, np.arange(length) < rows.lengths[units, None]
-        parts = codes[index], ys[index], seen[index] & inside[..., None]
-        return Batch(*(x.reshape(*shape, *x.shape[1:]) for x in parts))  # type: ignore[arg-type]
-
-    networks = []
-    for _ in range(_REPEATS if len(rows.names) < _FEW else 1):
-        order = random.permutation(len(rows.names))
-        for held in np.array_split(order, _FOLDS):
-            draw = functools.partial(batch, np.setdiff1d(order, held), CHECK, _ROWS // length)
-            networks.append(network.fit(random, draw, batch(held, _HELD)))
-    return networks
-
-
-def _merge(networks: list[Network], hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One Gaussian with the moments of the networks' mixture, cut to its principal directions.
-
-    It returns the head (networks, hidden, outputs, 1 + size), and the noise, which takes in what was cut.
-    """
-    count, m = len(networks), len(networks[0].noise)
-    heads = np.zeros((count, *hidden.shape[1:], m, RANK + 1))
-    for i, each in enumerate(jax.tree.map(lambda x: np.asarray(x, float), networks)):
-        head = each.weights[-1].reshape(heads.shape[2:])
-        spectrum, axes = np.linalg.eigh(each.covariance)
-        heads[i, i, ..., 0] = head[..., 0] + head[..., 1:] @ each.mean
-        heads[i, i, ..., 1:] = head[..., 1:] @ (axes * np.sqrt(np.maximum(spectrum, 0)))
-    mean = heads[..., :1].mean(0)
-    heads[..., :1] -= mean  # where the networks disagree, a new unit is uncertain too
-    root, variance = (
-        np.concatenate(heads, -1) / count**0.5,
-        np.mean([each.held_noise for each in networks], 0),
-    )
-    features = np.tensordot(hidden, root, 2) / np.sqrt(variance)[:, None]
-    _, singular, directions = np.linalg.svd(features.reshape(-1, root.shape[-1]), full_matrices=False)
-    tails = np.cumsum(singular[::-1] ** 2) / (len(hidden) * m)
-    size = np.clip((tails > _DROPPED + _DROPPED_AT_FLOOR * np.mean(FLOOR**2 / variance)).sum(), 1, MAX_SIZE)
-    cut = ((features @ directions[size:].T) ** 2).sum(-1).mean(0)
-    return np.concatenate([mean, root @ directions[:size].T], -1), np.sqrt(variance * (1 + cut))
-
-
-def _contexts(table: np.ndarray, ys: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's posterior mean, and their mean covariance. The table and readings are in units of noise."""
-    rows = np.concatenate([table[..., 1:], (ys - table[..., 0])[..., None]], -1)
-    gram = Groups(lengths * ys.shape[1]).gram(
-        np.where(np.isfinite(ys)[..., None], rows, 0).reshape(ys.size, -1)
-    )
-    covariances = np.linalg.inv(gram[:, :-1, :-1] + np.eye(table.shape[-1] - 1))
-    return (covariances @ gram[:, :-1, -1:])[..., 0], covariances.mean(0)
-
-
 def _model(program: basis.Basis, fixed: dict[str, jax.Array], unit: np.ndarray, noise: np.ndarray) -> Model:
     ones, inputs = jnp.ones(program.size), jnp.ones_like(fixed["centre"])
     units = jnp.asarray(unit, float), jnp.asarray(noise, float)
@@ -204,16 +158,4 @@ def _model(program: basis.Basis, fixed: dict[str, jax.Array], unit: np.ndarray, 
     )
 
 
-def _in_pieces(function: Callable[[Any, np.ndarray], jax.Array], fixed: Any, rows: np.ndarray) -> np.ndarray:
-    """On pieces of one size, which bounds the memory and compiles once."""
-    padded = np.resize(rows, (-(-len(rows) // _PROBES), _PROBES, rows.shape[1])).astype(values.precision())
-    return np.concatenate([function(fixed, piece) for piece in padded], dtype=float)[: len(rows)]
-
-
 _encode = jax.jit(jax.vmap(basis.encode, (None, 0)))
-_hidden = jax.jit(jax.vmap(jax.vmap(basis.hidden, (0, None)), (None, 0)))
-
-
-@jax.jit
-def _table(weights: tuple[list[jax.Array], jax.Array], codes: np.ndarray) -> jax.Array:
-    return jnp.tensordot(_hidden(weights[0], codes), weights[1], 2, precision="highest")

@@ -16,7 +16,7 @@ from jaxrl_tree.context.family import Family, wrapped
 from jaxrl_tree.context.model import MAX_PARAMS, Signature
 from jaxrl_tree.context.recordings import mixed_effects
 from jaxrl_tree.context.recordings.linear import Groups
-from jaxrl_tree.context.recordings.rows import Recordings, Rows, is_list, read
+from jaxrl_tree.context.recordings.rows import Recordings, Rows, by_name, is_list, read
 from jaxrl_tree.core import checks, sketch, values
 from jaxrl_tree.core.ravel import ravel, unravel
 
@@ -93,7 +93,10 @@ def from_recordings(
     checks.integer("the number of parameters", len(start), 1, MAX_PARAMS)
     varying, rows = _varying(labels, shared), read(recordings, 2)
     family = Family(model, _draw, sample=_replay, period=period, dwell=rows.dwell if dwell is None else dwell)  # type: ignore[arg-type]
-    shape = jax.eval_shape(family.output, guess, jax.tree.map(lambda x: x[0], rows.xs)).shape
+    try:
+        shape = _shape(family, guess, rows)
+    except TypeError:  # the model reads a frame's columns by name, not as one vector
+        shape = _shape(family, guess, rows := read(by_name(recordings), 2))
     if rows.ys.shape[1:] != shape:
         raise ValueError(
             f"unit {rows.names[0]!r} has readings of shape {rows.ys.shape[1:]}, but model gives {shape}"
@@ -156,6 +159,10 @@ def from_recordings(
         dict.fromkeys(rows.empty, "it has no usable reading")
         | {rows.names[i]: reason for which, reason in reasons for i in np.flatnonzero(which)},
     )
+
+
+def _shape(family: Family, guess: PyTree, rows: Rows) -> tuple[int, ...]:
+    return jax.eval_shape(family.output, guess, jax.tree.map(lambda x: x[0], rows.xs)).shape
 
 
 def _labels(guess: PyTree) -> list[str]:

@@ -60,6 +60,19 @@ def is_list(x: Any) -> bool:
     return isinstance(x, list)
 
 
+def by_name(recordings: Any) -> Any:
+    """The recordings, with each frame of inputs as a dict of columns. `read` makes a frame one array."""
+
+    def named(unit: Any) -> Any:
+        if isinstance(unit, tuple | list) and unit and values.is_pandas(unit[0]) and unit[0].ndim == 2:
+            return dict(unit[0].items()), *unit[1:]
+        return unit
+
+    if not isinstance(recordings, Mapping):
+        return recordings
+    return {name: named(unit) for name, unit in recordings.items()}
+
+
 def read(recordings: Recordings, least: int) -> Rows:
     """Raise, naming the unit, unless all have the same shapes and at least `least` have readings."""
     if not isinstance(recordings, Mapping):
