@@ -31,11 +31,12 @@ bench: $(VENV)/.experiments $(VENV)/.peers
 
 # Over an hour on 2 cores. The tables are printed and kept in results/; the pictures in docs/ are replaced.
 reproduce: $(VENV)/.experiments $(VENV)/.peers
-	for name in demo tree_figures stress few_trials kiln tuning table rig control damage discerners wear memory populations; do $(RUN) experiments.$$name || exit; done
+	for name in demo tree_figures stress few_trials kiln tuning table rig control damage wear memory populations; do $(RUN) experiments.$$name || exit; done
 	$(RUN) experiments.bandits --methods default paper MLP Thompson SmoothCB CATS constant uniform
+	$(RUN) experiments.discerners --seeds 8
 	$(RUN) experiments.learned --seeds 3
 	$(RUN) experiments.thrower --seeds 8
-	$(RUN) experiments.recordings $(addprefix --csv ,$(wildcard $(DATA)/cascaded_tanks.csv))
+	$(RUN) experiments.recordings --seeds 8 $(addprefix --csv ,$(wildcard $(DATA)/cascaded_tanks.csv))
 	$(if $(wildcard $(DATA)/cpu_act.csv),$(RUN) experiments.table --csv $(DATA)/cpu_act.csv --target usr --out results/cpu_act)
 	$(if $(wildcard $(DATA)/kin8nm.csv),$(RUN) experiments.table --csv $(DATA)/kin8nm.csv --target y --out results/kin8nm)
 	$(MAKE) bench
