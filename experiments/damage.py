@@ -1,35 +1,58 @@
 """A controller that survives damage: a cart-pole whose motor may reverse, and a craft that loses thrust."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
+from experiments import _rivals
 from experiments._report import Flags, Report, interval, launch
-from jaxrl_tree import context, dhp, plot, tasks
+from experiments._rivals import EKF_LQR, OURS, Trial
+from jaxrl_tree import context, plot, tasks
 from jaxrl_tree.baselines import lqr
 from jaxrl_tree.context import control
 from jaxrl_tree.tasks.plants import DT
 
 STEPS, JUMP = 500, 250
-OURS, LQR, TOLD, BLIND = "discerning", "LQR, told the context", "policy, told the context", "blind"
+LQR, TRAINED = "LQR, told the context", "our policy and a trained discerner"
+LOST = 20.0  # what an episode that is lost counts for when a rival is tuned; a usual one costs under 2
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Study:
     """A plant and the conditions it is run in. It is lost when its first three coordinates pass `limits`."""
 
     name: str
-    make: Callable[[Any, Any], control.Plant]  # from the noise and the friction
-    conditions: dict[str, tuple[float, float]]
+    conditions: dict[str, tuple[control.Plant, control.Plant]]  # the model and the world
     limits: tuple[float, float, float]
     contexts: Callable[[PRNGKeyArray], PyTree]  # before and after the jump
     signals: dict[str, int]
+
+    def script(self, key: PRNGKeyArray) -> dict[str, Any]:
+        """The context jumps half way, and the spin is kicked as it does."""
+        kick = jax.random.uniform(jax.random.fold_in(key, 99), minval=-0.5, maxval=0.5)
+        pushes = jnp.zeros((STEPS, len(self.plant.state_noise))).at[JUMP - 1, -1].set(kick)
+        contexts = self.contexts(jax.random.fold_in(key, 98))
+        return {"contexts": jax.tree.map(lambda x: jnp.repeat(x, JUMP), contexts), "pushes": pushes}
+
+    @property
+    def plant(self) -> control.Plant:
+        """The one that the policy is trained on."""
+        return self.conditions["as trained"][0]
+
+    def alive(self, run: control.Trajectory) -> np.ndarray:
+        """For each episode."""
+        return (np.abs(run.state[..., :3]) < self.limits).all((1, 2))
+
+    def loss(self, run: control.Trajectory) -> float:
+        """The mean cost."""
+        return np.where(self.alive(run), run.cost.sum(1), LOST).mean()
 
 
 def pole_contexts(key: PRNGKeyArray) -> PyTree:
@@ -43,20 +66,26 @@ def rotor_contexts(key: PRNGKeyArray) -> PyTree:
     return {"left": jnp.where(side < 0.5, weak, 1), "right": jnp.where(side < 0.5, 1, weak)}
 
 
-NOISES = {"as trained": (1.0, 0.0), "10x sensor noise": (10.0, 0.0)}
+POLE, NOISY_POLE, CRAFT, NOISY_CRAFT = (
+    make(noise) for make in (tasks.cart_pole, tasks.two_rotor) for noise in (1, 10)
+)
+HIDDEN = POLE.replace(measure=lambda state: state[::2], noise=0.002)
 STUDIES = [
     Study(
         "cart_pole",
-        tasks.cart_pole,
-        NOISES | {"unmodelled friction": (1.0, 1.0)},
+        {
+            "as trained": (POLE, POLE),
+            "position and angle alone": (HIDDEN, HIDDEN),
+            "10x sensor noise": (NOISY_POLE, NOISY_POLE),
+            "unmodelled friction": (POLE, tasks.cart_pole(friction=1.0)),
+        },
         (2.4, np.inf, 0.5),
         pole_contexts,
         {"position (m)": 0, "angle (rad)": 2},
     ),
     Study(
         "two_rotor",
-        lambda noise, _: tasks.two_rotor(noise),
-        NOISES,
+        {"as trained": (CRAFT, CRAFT), "10x sensor noise": (NOISY_CRAFT, NOISY_CRAFT)},
         (2.4, 2.4, 1.0),
         rotor_contexts,
         {"x (m)": 0, "height (m)": 1},
@@ -64,70 +93,53 @@ STUDIES = [
 ]
 
 
-def script(plant: control.Plant, key: PRNGKeyArray, contexts: PyTree) -> dict[str, Any]:
-    """The context jumps half way, and the spin is kicked as it does."""
-    kick = jax.random.uniform(jax.random.fold_in(key, 99), minval=-0.5, maxval=0.5)
-    pushes = jnp.zeros((STEPS, len(plant.sensor_noise))).at[JUMP - 1, -1].set(kick)
-    return {"contexts": jax.tree.map(lambda x: jnp.repeat(x, JUMP), contexts), "pushes": pushes}
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def regulated(script: Callable[..., Any], world: control.Plant, keys: PRNGKeyArray, regulators: Any) -> Any:
+    """Episodes under a regulator for each half, which reads the whole state."""
+
+    def episode(key: PRNGKeyArray, both: lqr.Regulator) -> control.Trajectory:
+        def feedback(t: Any, reading: Any, _: Any) -> Any:
+            return jax.tree.map(lambda x: x[t // JUMP], both).action(reading)
+
+        return control.rollout(feedback, key, world, STEPS, **script(key))
+
+    return jax.vmap(episode)(keys, jax.tree.map(lambda x: x.reshape(len(keys), 2, *x.shape[1:]), regulators))
 
 
 def run_study(study: Study, flags: Flags, report: Report) -> None:
-    config, episodes, plant = control.Config.create(), 256, study.make(1.0, 0.0)
-    if flags.tiny:
-        small = dhp.Config.create(num_steps=1000, hidden=(8,)), context.Config.create(num_steps=5, leaves=0)
-        config, episodes = control.Config.create(policy=small[0], discerner=small[1]), 4
-    settings = control.with_networks(config.policy, plant)
-    blinkered = dataclasses.replace(plant.problem, observe=lambda pair: pair[0])
-
-    @jax.jit
-    def attach(key: PRNGKeyArray, learner: dhp.State, noise: Array) -> control.Controller:
-        return control.attach_discerner(config, key, study.make(noise, 0.0), learner)[0]
-
-    @jax.jit
-    def learn_blind(key: PRNGKeyArray) -> dhp.State:
-        """It may well be reported as diverged, and is run all the same."""
-        return dhp.train(config.policy, key, blinkered)[0].replace(diverged=jnp.asarray(False))
-
-    @jax.jit
-    def play(controller: control.Controller, blind: Any, exam: Any, noise: Array, friction: Array) -> Any:
-        world = study.make(noise, friction)
-
-        def episode(key: PRNGKeyArray, contexts: PyTree, regulators: lqr.Regulator) -> dict[str, Any]:
-            given = script(plant, key, contexts)
-            feedbacks = {
-                LQR: lambda t, y, c: jax.tree.map(lambda x: x[t // JUMP], regulators).action(y),
-                TOLD: lambda t, y, c: control.policy(controller, plant, y, c),
-                BLIND: lambda t, y, c: dhp.policy(config.policy, blind, blinkered, (y, c)),
-            }
-            names = [LQR] if blind is None else feedbacks
-            runs = {name: control.rollout(feedbacks[name], key, world, STEPS, **given) for name in names}
-            return runs | {
-                OURS: control.simulate(controller, key, study.make(noise, 0.0), STEPS, world=world, **given)
-            }
-
-        return jax.vmap(episode)(*exam)
-
-    scores: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for seed, key in enumerate(flags.keys()):
-        keys = jax.random.split(jax.random.fold_in(key, 97), episodes)
-        contexts = jax.vmap(study.contexts)(jax.vmap(jax.random.fold_in, (0, None))(keys, 98))
-        regulators = lqr.regulators(plant, jax.tree.map(jnp.ravel, contexts), 0.99)
-        exam = keys, contexts, jax.tree.map(lambda x: x.reshape(episodes, 2, *x.shape[1:]), regulators)
-        # The two halves of `control.train`, so that one policy serves every level of noise.
-        learner, _ = dhp.train(settings, jax.random.fold_in(key, 0), plant.problem)
-        blind = None if flags.tiny else learn_blind(key)
-        for condition, (noise, friction) in study.conditions.items():
-            runs = jax.device_get(play(attach(key, learner, noise), blind, exam, noise, friction))
-            alive = {
-                name: (np.abs(run.state[..., :3]) < study.limits).all((1, 2)) for name, run in runs.items()
-            }
-            for name, run in runs.items():
-                both = alive[name] & alive[LQR]
-                ratio = run.cost[both].sum() / runs[LQR].cost[both].sum() if both.any() else np.nan
-                scores.setdefault((condition, name), []).append((alive[name].mean(), ratio))
-            if seed == 0 and condition == "as trained":
-                draw(study, runs, report)
-    report.table(study.name, [summary(*where, *np.transpose(found)) for where, found in scores.items()])
+    learners, episodes, rows = _rivals.policies(study.plant, flags), 4 if flags.tiny else 128, []
+    exams, paper = _rivals.exams(flags, episodes), control.Config.create(discerner=context.Config.create())
+    for condition, (plant, world) in list(study.conditions.items())[: 1 if flags.tiny else None]:
+        recurrent = study.name == "cart_pole" and condition in ("as trained", "position and angle alone")
+        trial = Trial(plant, world, STEPS, study.script, study.loss, recurrent and not flags.tiny)
+        runs, chosen = trial.compare(learners, episodes, flags)
+        if plant is POLE and not flags.tiny:
+            trained = (
+                control.attach_discerner(paper, key, plant, x)[0]
+                for key, x in zip(flags.keys(), learners[1:], strict=True)
+            )
+            runs[TRAINED] = jax.device_get(list(map(trial.ours, trained, exams)))
+        told = []
+        for keys, run in zip(exams, runs[OURS], strict=True):
+            contexts = jax.tree.map(lambda x: x[:, ::JUMP].ravel(), run.context)
+            regulators = lqr.regulators(study.plant, contexts, _rivals.DISCOUNT)
+            told.append(
+                jax.device_get(regulated(study.script, POLE if world is HIDDEN else world, keys, regulators))
+            )
+        for name, seeds in runs.items():
+            scores = []
+            for run, best in zip(seeds, told, strict=False):
+                both = study.alive(run) & study.alive(best)
+                scores.append(
+                    (
+                        study.alive(run).mean(),
+                        run.cost[both].sum() / best.cost[both].sum() if both.any() else np.nan,
+                    )
+                )
+            rows.append(summary(condition, name, *np.transpose(scores)) | {"settings": chosen.get(name)})
+        report.table(study.name, rows)
+        if condition == "as trained":
+            draw(study, {OURS: runs[OURS][0], LQR: told[0], EKF_LQR: runs[EKF_LQR][0]}, report)
 
 
 def summary(condition: str, name: str, survival: np.ndarray, ratios: np.ndarray) -> dict[str, Any]:
@@ -145,11 +157,7 @@ def summary(condition: str, name: str, survival: np.ndarray, ratios: np.ndarray)
 def draw(study: Study, runs: dict[str, control.Trajectory], report: Report) -> None:
     """The episode whose context jumps furthest."""
     jumps = sum(np.abs(x[:, -1] - x[:, 0]) for x in jax.tree.leaves(runs[OURS].context))
-    shown = {
-        name: jax.tree.map(lambda x: x[np.argmax(jumps)], runs[name])
-        for name in (OURS, LQR, BLIND)
-        if name in runs
-    }
+    shown = jax.tree.map(lambda x: x[np.argmax(jumps)], runs)
     figure = Figure((9, 6), layout="constrained")
     *axes, last = figure.subplots(3, sharex=True)
     for ax, (label, index) in zip(axes, study.signals.items(), strict=True):
@@ -162,7 +170,7 @@ def draw(study: Study, runs: dict[str, control.Trajectory], report: Report) -> N
     report.figure(study.name, figure)
     if study.name == "two_rotor":
         ax = Figure((5, 4), layout="constrained").subplots()
-        flights = {name: shown[name] for name in (OURS, BLIND)}
+        flights = {name: shown[name] for name in (OURS, EKF_LQR)}
         plot.control.flight(ax, flights, DT).save(report.folder / "flight.gif", writer="pillow", dpi=80)
 
 

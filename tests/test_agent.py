@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxrl_tree
-from jaxrl_tree import Agent, tree
+from jaxrl_tree import Agent, Tracker, context, tree
 from tests import seeds
 
 CONFIG = tree.Config.create(1, [-1.5], [1.5])
@@ -67,7 +67,7 @@ def test_a_loaded_agent_goes_on_exactly_with_its_tickets(tmp_path):
     np.testing.assert_array_equal(operate(agent, 300, 1)[0], operate(twin, 300, 1)[0])
     chex.assert_trees_all_equal((agent.config, agent.state, agent.log), (twin.config, twin.state, twin.log))
     jaxrl_tree.save(tmp_path / "state", agent.state)
-    with pytest.raises(ValueError, match=r"holds a tree.State, not an Agent"):
+    with pytest.raises(ValueError, match=r"holds a tree.State, and is not from Agent.save"):
         Agent.load(tmp_path / "state")
 
 
@@ -194,3 +194,26 @@ def test_names_are_not_guessed_for_an_agent_that_learned_without_them():
     agent.columns = ["a", "b"]
     agent.tell(agent.ask(pd.Series({"b": 2.0, "a": 1.0}))[0], 0.0)
     assert agent.log.stimulus.tolist() == [[1.0, 2.0]]
+
+
+def test_a_tracker_gives_what_track_gives_with_wide_integers_and_goes_on_after_loading(tmp_path):
+    family = context.Family(
+        lambda p, x: p * x["size"] + x["serial"] % 2,
+        jax.random.normal,
+        lambda key: {"size": jax.random.normal(key), "serial": jax.random.randint(key, (), 0, 9)},
+        noise=0.1,
+    )
+    discerner = context.init(context.Config.create(leaves=0), seeds.key(), family).discerner
+    xs = {"size": np.linspace(1, 2, 20), "serial": -(2**30) + np.arange(20)}
+    ys = np.where(np.arange(20) == 3, np.nan, 0.7 * xs["size"] + xs["serial"] % 2)
+    tracker = Tracker(discerner)
+    for t in range(20):
+        if t == 10:
+            tracker.save(tmp_path / "tracker")
+            tracker = Tracker.load(tmp_path / "tracker", discerner)
+        assert tracker.observe({name: x[t] for name, x in xs.items()}, ys[t]).skipped == (t == 3)
+    belief = context.track(discerner, context.prior(discerner), xs, ys)[0]
+    assert (tracker.params, tracker.std) == pytest.approx((float(belief.params), float(belief.std)), abs=1e-4)
+    assert tracker.forecast({"size": 1.0, "serial": 1}).mean == pytest.approx(1.7, abs=0.02)
+    with pytest.raises(ValueError, match=r"open it with Tracker\.load"):
+        Agent.load(tmp_path / "tracker")

@@ -1,5 +1,7 @@
 """The only objects that change: learners behind plain Python calls."""
 
 from jaxrl_tree.agents.agent import Agent
+from jaxrl_tree.agents.pilot import Pilot
+from jaxrl_tree.agents.tracker import Tracker
 
-__all__ = ["Agent"]
+__all__ = ["Agent", "Pilot", "Tracker"]

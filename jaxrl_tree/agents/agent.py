@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_tree import store, tree
+from jaxrl_tree.agents import resident
 from jaxrl_tree.agents.columns import Columns, as_columns, is_named
 from jaxrl_tree.agents.tickets import Tickets
 from jaxrl_tree.core import checks, loop, values
@@ -27,7 +28,6 @@ from jaxrl_tree.tree.state import check_terms, under
 _ASK, _TELL, _FIT = range(3)  # the random streams
 _EXACT = 2**24  # float32 holds every integer below this
 _AWAITED = 16  # the latest pending decisions that a frugal tree steers clear of
-_OPENER = "Agent.load"
 
 
 class Agent:
@@ -173,7 +173,7 @@ class Agent:
     def save(self, path: store.PathLike) -> None:
         """Write the config, the tree, the pending tickets and the log to one file, atomically."""
         contents, about = self.__getstate__()
-        pytrees.write_document(path, contents, about | {"opener": _OPENER})
+        resident.write(path, self, contents, **about)
 
     @classmethod
     def load(cls, path: store.PathLike, like: tree.Config | None = None) -> Self:
@@ -181,11 +181,7 @@ class Agent:
 
         `like` is a config of the same sizes, and is needed only with a rule of your own.
         """
-        document, about = pytrees.read_document(path)
-        if about.get("opener") != _OPENER:
-            opener = about.get("opener", "jaxrl_tree.load")
-            raise ValueError(f"{path} holds a {document.kind}, not an Agent: open it with {opener}")
-        parts = {step[2:-2]: part for step, part in document.children.items()}
+        parts, about = resident.read(path, cls)
         contents = {name: part.array for name, part in parts.items()}
         bounds = checks.bounds(
             *(parts["config"].children[step].array for step in (".low", ".high")), fixed=True

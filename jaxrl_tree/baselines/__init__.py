@@ -1,5 +1,5 @@
 """What the learners are compared with."""
 
-from jaxrl_tree.baselines import filters, gp, grids, lqr, meta, policies
+from jaxrl_tree.baselines import augmented, filters, gp, grids, lqr, meta, policies, recurrent
 
-__all__ = ["filters", "gp", "grids", "lqr", "meta", "policies"]
+__all__ = ["augmented", "filters", "gp", "grids", "lqr", "meta", "policies", "recurrent"]

@@ -43,12 +43,12 @@ def regulators(plant: Plant, contexts: PyTree, discount: float) -> Regulator:
 
 @jax.jit
 def _linearise(plant: Plant, contexts: PyTree) -> tuple[Array, ...]:
-    rest, idle = jnp.zeros_like(plant.sensor_noise), jnp.zeros(plant.action_dim)
+    rest, idle = jnp.zeros_like(plant.state_noise), jnp.zeros(plant.action_dim)
 
     def one(context: PyTree) -> tuple[Array, ...]:
         def cost(point: Array) -> Array:
             state, action = jnp.split(point, [len(rest)])
-            return plant.cost(
+            return plant.charge(
                 plant.nested(state), action, plant.nested(plant.advance(context, state, action))
             )
 

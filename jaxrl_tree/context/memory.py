@@ -12,15 +12,17 @@ from jaxrl_tree.context.learned_filter import FIRST_TAILS
 from jaxrl_tree.context.model import Guess, Model, Outputs
 from jaxrl_tree.core import linalg, sharding
 from jaxrl_tree.core.gaussian import Gaussian
-from jaxrl_tree.core.pytree import Struct, all_finite
+from jaxrl_tree.core.pytree import Struct, all_finite, select
 from jaxrl_tree.core.xla.compilation import quick_jit
-from jaxrl_tree.core.xla.masked import once
-from jaxrl_tree.filtering import kalman
+from jaxrl_tree.core.xla.masked import each, once, read
+from jaxrl_tree.filtering import differences, gaussian_sum, kalman
+from jaxrl_tree.filtering.kalman import Moments
 from jaxrl_tree.tree import density
 
 _SPAN = 32  # contexts over which the novelty is averaged
 _UNKNOWN = 0.1, 0.95  # the least and the greatest prior weight of contexts never seen
 _IMPLAUSIBLE = 7.0  # a leaf this far behind the best in log posterior is not tried
+_LEAST_PIVOT = 0.5  # a leaf can widen a posterior by at most the inverse of this
 _BETWEEN = 0.1  # the root's part of the rest: it stands for contexts between the remembered ones
 
 
@@ -54,14 +56,52 @@ class Memory(Struct):
         """`add`, at no cost unless the condition holds."""
         return once(condition, lambda memory: memory.add(*context), self)
 
+    def is_novel(self, p: Guess) -> Bool[Array, ""]:
+        """A context is novel unless the tree clearly beats N(0, I) on it."""
+        return density.log_prob(self.tree, p) < 1 - (p**2 + math.log(2 * math.pi)).sum() / 2
+
     def add_all(self, contexts: Float[Array, "count n"]) -> "Memory":
-        """Remember exact contexts. One is novel unless the tree clearly beats N(0, I) on it."""
+        """Remember exact contexts."""
 
         def add(memory: Memory, p: Guess) -> tuple[Memory, None]:
-            broad = -(p**2 + math.log(2 * math.pi)).sum() / 2
-            return memory.add(p, jnp.zeros(()), density.log_prob(memory.tree, p) < broad + 1), None
+            return memory.add(p, jnp.zeros(()), memory.is_novel(p)), None
 
         return lax.scan(add, self, contexts)[0]
+
+    def reweigh(self, found: Moments) -> tuple[Moments, Float[Array, ""]]:
+        """A posterior found from the prior N(0, I), as if the memory had been the prior; and the log odds.
+
+        p is the first part of its mean m. With its factor L, write p = m + L x. Dividing by N(0, I) and
+        multiplying by a leaf N(mu, S S') leaves a Gaussian over x, with B = S^-1 L and a = S^-1 (m - mu):
+
+            precision A = I + B'B - L'L,    mean A^-1 (L'm - B'a)
+        """
+        n = self.tree.points.shape[1]
+        columns, m, eye = differences.factor(found.covariance)[:, :n], found.mean[:n], jnp.eye(n)
+        own = columns[:n]
+
+        def add(i: Array, carry: tuple[Moments, Array]) -> tuple[Moments, Array]:
+            leaf = read(self.tree.nodes, i)
+            a, b = leaf.whiten(m), linalg.solve_lower(leaf.factor, own.T)
+            precision = eye + linalg.matmul(b, b.T) - linalg.matmul(own.T, own)
+            root = linalg.solve_lower(linalg.cholesky(precision, _LEAST_PIVOT), eye)
+            covariance = linalg.matmul(root, root.T)
+            x = linalg.matvec(covariance, linalg.matvec(own.T, m) - linalg.matvec(b, a))
+            p = m + linalg.matvec(own, x)
+            log_weight = (
+                jnp.log((1 - self.unknown) * read(self.tree.share, i))
+                + leaf.log_prob(p)
+                + (p**2 - x**2 + math.log(2 * math.pi)).sum() / 2
+                + jnp.log(linalg.diagonal(root)).sum()
+            )
+            total = jnp.logaddexp(carry[1], log_weight)
+            both = jax.tree.map(lambda *each: jnp.stack(each), carry[0], Moments(x, covariance))
+            merged = gaussian_sum.collapse(both, jnp.exp(jnp.stack([carry[1], log_weight]) - total))
+            return select(all_finite((merged, total)), (merged, total), carry)
+
+        x, odds = each(self.tree.is_leaf, add, (Moments(jnp.zeros(n), eye), jnp.log(self.unknown)))
+        change = linalg.matmul(columns, linalg.matmul(x.covariance - eye, columns.T))
+        return Moments(found.mean + linalg.matvec(columns, x.mean), found.covariance + change), odds
 
     def recall(self, model: Model, x: PyTree, y: Outputs, beam: int) -> Float[Array, " nodes"]:
         """The prior probability of the root and of the leaves that may explain a reading, else 0."""

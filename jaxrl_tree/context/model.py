@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxrl_tree.context.closure import name_constants
 from jaxrl_tree.context.family import Family, wrapped
-from jaxrl_tree.core import checks, device, linalg, sketch, values
+from jaxrl_tree.core import checks, derivatives, device, linalg, sketch, values
 from jaxrl_tree.core.calibration import Calibration, root_mean_square
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.core.ravel import ravel, unravel
@@ -77,6 +77,21 @@ class Program:
     inputs: Signature
     output: Signature
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    mode: derivatives.Mode = "both"
+
+    @classmethod
+    def of(cls, family: Family, context: PyTree, x: PyTree) -> tuple["Program", OrderedDict[str, Array]]:
+        """Trace a family's model at these shapes. Returns the arrays that it closed over too."""
+
+        def output(params: PyTree, x: PyTree) -> Array:
+            return family.output(params, x)
+
+        traced, y = jax.make_jaxpr(output, return_shape=True)(context, x)
+        signatures = Signature.of(context), Signature.of(x), Signature.of(y)
+        mode = derivatives.offered("model", output, context, x, moving=1)
+        program = cls(jax.tree.structure(family.model), str(traced.jaxpr), *signatures, traced.jaxpr, mode)
+        names = name_constants(family.model, traced.consts)
+        return program, OrderedDict(zip(names, map(jnp.asarray, traced.consts), strict=True))
 
     def prepare(self, fixed: PyTree, x: PyTree) -> PyTree:
         """What `evaluate` takes for an input. A model may do here, once, all that needs no parameters."""
@@ -84,7 +99,11 @@ class Program:
 
     def evaluate(self, fixed: PyTree, params: PyTree, x: PyTree) -> Outputs:
         """The output, flat."""
-        return jax.core.eval_jaxpr(self.jaxpr, list(fixed.values()), *jax.tree.leaves((params, x)))[0].ravel()
+
+        def output(params: PyTree) -> Array:
+            return jax.core.eval_jaxpr(self.jaxpr, list(fixed.values()), *jax.tree.leaves((params, x)))[0]
+
+        return derivatives.call(self.mode, output, params).ravel()
 
 
 class Model(Struct):
@@ -222,15 +241,12 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     if not 1 <= size <= MAX_PARAMS:
         raise ValueError(f"params has {size} numbers, expected from 1 to {MAX_PARAMS}")
     x, reading = jax.eval_shape(family.read, key, context, jnp.int32(0))
-    traced, y = jax.make_jaxpr(lambda p, x: family.output(p, x), return_shape=True)(context, x)
+    program, fixed = Program.of(family, context, x)
+    y = program.output.like
     if reading.shape != y.shape:
         raise ValueError(f"sample gives readings of shape {reading.shape}, expected the output's {y.shape}")
     if y.size > MAX_OUTPUTS:
         raise ValueError(f"model has {y.size} outputs, expected at most {MAX_OUTPUTS}")
-    function = jax.tree.structure(family.model)
-    program = Program(
-        function, str(traced.jaxpr), Signature.of(context), Signature.of(x), Signature.of(y), traced.jaxpr
-    )
 
     keys = jax.random.split(key, (2, _SAMPLES))
     ages = jnp.arange(_SAMPLES, dtype=jnp.int32) % jnp.minimum(family.dwell, _SAMPLES).astype(jnp.int32)
@@ -249,9 +265,6 @@ def measure(family: Family, key: PRNGKeyArray) -> tuple[Model, Survey]:
     units = Calibration.of(flat)
     p = units.standardise(flat)
     inputs = Calibration.of(jax.vmap(lambda x: ravel(x, discrete=True), axis_size=_SAMPLES)(xs))
-    fixed = OrderedDict(
-        zip(name_constants(family.model, traced.consts), map(jnp.asarray, traced.consts), strict=True)
-    )
     model = Model(
         program,
         fixed,

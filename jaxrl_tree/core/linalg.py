@@ -21,6 +21,7 @@ Vector = Float[Array, "*batch n"]
 Matrix = Float[Array, "*batch m n"]
 
 LARGE = 4096  # XLA hands a reduction over this many elements to a library
+_DEPENDENT = 1e-10  # a row with less than this share of its square left is rounding alone
 _UNROLL = 3  # past this size, unrolling costs more in compilation than it saves
 
 
@@ -124,6 +125,20 @@ def cholesky(covariance: Matrix, floor: Array | float = 0.0) -> Matrix:
         )
 
     return repeat(rows.shape[-1], eliminate, covariance)
+
+
+def least_norm(a: Float[Array, "m n"], b: Float[Array, " m"]) -> Float[Array, " n"]:
+    """The shortest x with A x = b, by Gram-Schmidt on the rows. One that earlier rows imply is left out."""
+
+    def orthogonalise(j: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        work, x = carry
+        row = take(work, j, 0)
+        square = dot(row[:-1], row[:-1])
+        unit = jnp.where(square > _DEPENDENT * take(sizes, j, 0), row * lax.rsqrt(square), 0)
+        return work - outer(matvec(work[:, :-1], unit[:-1]), unit), x + unit[-1] * unit[:-1]
+
+    sizes, start = dot(a, a), (jnp.concatenate([a, b[:, None]], 1), jnp.zeros(a.shape[1]))
+    return lax.fori_loop(0, len(b), orthogonalise, start)[1]
 
 
 def floor_pivots(factor: Float[Array, "n n"], least: Float[Array, "*#n"]) -> Float[Array, "n n"]:

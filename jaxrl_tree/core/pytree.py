@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxrl_tree.core import linalg
@@ -88,6 +89,14 @@ def hoist(
 
 def _evaluate(jaxpr: Any, split: int, *operands: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, list(operands[:split]), *operands[split:])
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation of a program, and of the programs inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:

@@ -3,16 +3,18 @@
 from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.equations import Targets, Transition, critic_loss, targets
 from jaxrl_tree.dhp.jacobians import check_jacobians
-from jaxrl_tree.dhp.learner import Info, State, costate, init, policy, update
+from jaxrl_tree.dhp.learner import Info, State, costate, follow, init, policy, update
 from jaxrl_tree.dhp.networks import MLP, Potential, Residual
 from jaxrl_tree.dhp.optimiser import Optimiser, Trainee
 from jaxrl_tree.dhp.problem import Problem
+from jaxrl_tree.dhp.setpoints import Course
 from jaxrl_tree.dhp.trainer import Diverged, Idle
 from jaxrl_tree.dhp.training import run, train
 
 __all__ = [
     "MLP",
     "Config",
+    "Course",
     "Diverged",
     "Idle",
     "Info",
@@ -27,6 +29,7 @@ __all__ = [
     "check_jacobians",
     "costate",
     "critic_loss",
+    "follow",
     "init",
     "policy",
     "run",

@@ -19,6 +19,7 @@ class Config(Trainer):
     actor: nn.Module | None = static()
     critic: nn.Module | None = static()
     potential: bool = static(default=True)
+    fine: bool = static(default=False)  # stress the states near rest, as any problem with an `error` does
 
     @classmethod
     def create(

@@ -75,8 +75,8 @@ def _play(config: Config, state: State, key: PRNGKeyArray, problem: Problem) -> 
             problem.actor_inputs(s),
             ravel(following),
             cost,
-            slopes(lambda s, action: ravel(problem.dynamics(key, s, action)), s, action),
-            slopes(lambda *point: jnp.asarray(problem.cost(*point), float), s, action, following),
+            slopes(lambda s, action: ravel(problem.move(key, s, action)), s, action),
+            slopes(problem.charge, s, action, following),
             slopes(problem.actor_inputs, s),
         )
         over |= jnp.abs(state.units.state.standardise(ravel(s))).max() > _RUNAWAY

@@ -15,11 +15,13 @@ from jaxrl_tree.dhp.config import Config
 from jaxrl_tree.dhp.networks import Potential, Residual
 from jaxrl_tree.dhp.optimiser import Trainee
 from jaxrl_tree.dhp.problem import Action, Problem, conform
+from jaxrl_tree.dhp.setpoints import Course, steer, target
 from jaxrl_tree.dhp.trainer import Supervision
 from jaxrl_tree.dhp.units import Units, coordinates, explore, measure
 
 _WIDENING = 0.02  # the most by which a unit grows in one update
 _COSTATE_BOUNDS = 4.0, 400.0  # in units of value per unit of state, at the first and the last update
+_NEAREST = 0.1  # of the mean costate: episodes nearer to rest than this all weigh about the same
 _FAR = 4.0  # in units of the state, and in ranges of the cost of a fresh start
 
 
@@ -103,8 +105,61 @@ def policy(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
 
 @jax.jit
 def _policy(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
-    action = _act(config, state.units, state.actor.weights, problem, s)
-    return jnp.where(state.diverged, jnp.nan, problem.clip(action))
+    return problem.clip(unclipped(config, state, problem, s))
+
+
+def unclipped(config: Config, state: State, problem: Problem, s: PyTree) -> Action:
+    """`policy`, before the bounds."""
+    return jnp.where(state.diverged, jnp.nan, _act(config, state.units, state.actor.weights, problem, s))
+
+
+def follow(
+    config: Config,
+    state: State,
+    problem: Problem,
+    s: PyTree,
+    signal: PyTree = None,
+    course: Course | None = None,
+) -> tuple[Action, Course]:
+    """The action that holds `problem.error` at zero as the signal moves: see `setpoints`.
+
+    Args:
+        config, state, problem: as for `policy`.
+        s: the plant's own state.
+        signal: its present value, if the problem has `signals`.
+        course: what the last step's call returned, or None at the first step.
+    """
+    if problem.error is None:
+        raise ValueError("follow needs a problem with error=, which says what to hold at zero")
+    if (signal is None) != (problem.signals is None):
+        raise ValueError(f"signal must be given if and only if the problem has signals, got {signal!r}")
+    return _follow(config, state, problem, _checked(state, s if signal is None else (s, signal)), course)
+
+
+@jax.jit
+def _follow(
+    config: Config, state: State, problem: Problem, whole: PyTree, course: Course | None
+) -> tuple[Action, Course]:
+    now, signal = map(ravel, problem.parts(whole))
+    course = Course.begin(now, signal) if course is None else course.advance(now, signal)
+
+    def nested(*flat: Array) -> PyTree:
+        return unravel(jnp.concatenate(flat), whole)
+
+    def step(s: Array, action: Action, signal: Array) -> Array:
+        # One draw of any noise stands for all. The course's bias makes up for it.
+        return ravel(problem.move(jax.random.key(0), nested(s, signal), action))[: len(s)]
+
+    def error(s: Array, signal: Array) -> Array:
+        own, given = problem.parts(nested(s, signal))
+        return ravel(problem.error(own, *given))  # type: ignore[misc]
+
+    def own(s: Array) -> Action:
+        return unclipped(config, state, problem, nested(s, course.signals[0]))
+
+    units = state.units.state.part(0, len(now)), state.units.action
+    action = problem.clip(steer(own, now, target(step, error, now, course, units), course, units[1]))
+    return action, course.replace(expected=step(now, action, course.signals[0]))
 
 
 def costate(config: Config, state: State, problem: Problem, s: PyTree) -> PyTree:
@@ -126,7 +181,7 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
     keys = jax.random.split(key, (1 + config.lookahead, config.batch))
     units, value_unit = state.units, _value_unit(config, state.units)
 
-    def step(weights: PyTree, s: PyTree, key: PRNGKeyArray) -> equations.Transition:
+    def step(weights: PyTree, s: PyTree, key: PRNGKeyArray, weight: Array) -> equations.Transition:
         action = _saturate(problem.low, problem.high, _act(config, units, weights, problem, s))
         following, cost, done = problem.step(key, s, action)
         sound = jnp.isfinite(cost) & jnp.isfinite(ravel(following)).all()
@@ -134,29 +189,36 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
         # An episode that has ended stays where it was, so that the plant never sees a state past its end.
         following = select(alive, following, s)
         cost = jnp.where(sound, cost, 0)
-        return equations.Transition(following, cost / value_unit, alive, (cost, action, alive, sound))
+        return equations.Transition(
+            following, weight * cost / value_unit, alive, (cost, action, alive, sound)
+        )
 
-    def critic(s: PyTree) -> PyTree:
+    def critic(s: PyTree, weight: Array) -> PyTree:
         slope = _criticise(config, units, state.critic.weights, problem, s)
         # Exploring starts are thin where actions have little say, so the critic can slope downhill out
         # there. The actor would follow, and those episodes be reset before the critic saw them.
         offset = units.state.standardise(ravel(s))
         lured = units.exploring & (jnp.abs(offset).max() > _FAR) & ((slope * offset).sum() < 0)
-        return unravel(jnp.where(lured, 0, slope / units.state.spread), s, lambda _: None)
+        return unravel(jnp.where(lured, 0, weight * slope / units.state.spread), s, lambda _: None)
 
     def estimate(weights: PyTree) -> Float[Array, "batch n"]:
         return jax.vmap(functools.partial(_criticise, config, units, weights, problem))(state.episodes)
 
     def supervise(unroll: equations.Targets) -> Supervision:
         target = jax.vmap(lambda slope, s: ravel(_where_continuous(slope, s)))(unroll.costate, state.episodes)
-        target = target * units.state.spread[None]
+        target = target * units.state.spread[None] / emphasis[:, None]
         sound = unroll.info[-1].all(0) & jnp.isfinite(target).all(1)
         target = jnp.where(sound[:, None], _bounded(config, state, target), 0)
-        return Supervision(target, sound.astype(float), sound.any())
+        return Supervision(target, jnp.where(sound, emphasis, 0), sound.any())
 
-    batched = jax.vmap(step, (None, 0, 0))
+    def batched(weights: PyTree, s: PyTree, keys: PRNGKeyArray) -> equations.Transition:
+        return jax.vmap(step, (None, 0, 0, 0))(weights, s, keys, emphasis)
+
+    fine = config.fine or problem.error is not None
+    emphasis = _emphasis(config, state, estimate(state.critic.weights)) if fine else jnp.ones(config.batch)
+    costates = functools.partial(jax.vmap(critic), weight=emphasis)
     done = config.improve(
-        state.actor, state.critic, batched, state.episodes, keys[1:], jax.vmap(critic), estimate, supervise
+        state.actor, state.critic, batched, state.episodes, keys[1:], costates, estimate, supervise
     )
     out, sound = done.unroll, done.supervision.weight > 0
     costs, actions, alive, _ = out.info
@@ -189,6 +251,19 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
     return state, Info(
         cost.mean(where=sound), done.critic_loss, *shares, done.actor_skipped | done.critic_skipped
     )  # type: ignore[call-arg]
+
+
+def _emphasis(config: Config, state: State, costates: Float[Array, "batch n"]) -> Float[Array, " batch"]:
+    """Each episode's weight in an update: the more, the nearer it is to rest.
+
+    The best policy is best from every state, so weights do not move it. Without them, ringing at a tenth of
+    the starts' spread costs a hundredth as much as a start does, and is never trained away. They come in
+    from a quarter of training to half, once the far starts are held.
+    """
+    size = jnp.nan_to_num(jnp.linalg.norm(costates, axis=1))
+    size = size / (size.mean() + 1e-30) + _NEAREST
+    weight = size ** (-2 * jnp.clip(4 * state.step.astype(float) / config.num_steps - 1, 0, 1))
+    return weight / (weight * size).mean()
 
 
 def _bounded(config: Config, state: State, target: Float[Array, "batch n"]) -> Float[Array, "batch n"]:

@@ -1,6 +1,7 @@
 """A control problem."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxrl_tree.core import checks, values
+from jaxrl_tree.core import checks, derivatives, values
 from jaxrl_tree.core.ravel import is_continuous, is_key, ravel
 
 Action = Float[Array, " action_dim"]
@@ -28,22 +29,31 @@ class Problem:
         done: `next state -> bool`; nothing is charged after it. It is for true ends, not for time limits.
         low: the least action, one number for all dimensions or one for each.
         high: the greatest action. Give both bounds or neither.
+        signals: `key -> signal`, a pytree of floats that is known but not controlled, such as a setpoint or
+            a measured disturbance. `dynamics`, `cost` and `error` then take it as a last argument. The
+            learner's state is the pair (state, signal), and the actor sees both.
+        error: `state -> array`, which `follow` keeps at zero, such as a position less its setpoint.
+        max_steps: the time limit of an episode, for `episodes`. DHP has its own `episode_length`.
     """
 
-    dynamics: Callable[[PRNGKeyArray, PyTree, Action], PyTree]
-    cost: Callable[[PyTree, Action, PyTree], Any]
+    dynamics: Callable[..., PyTree]
+    cost: Callable[..., Any]
     reset: Callable[[PRNGKeyArray], PyTree]
     action_dim: int
     observe: Callable[[PyTree], PyTree] | None = None
     done: Callable[[PyTree], Any] | None = None
     low: Any = None
     high: Any = None
+    _: dataclasses.KW_ONLY
+    signals: Callable[[PRNGKeyArray], PyTree] | None = None
+    error: Callable[..., Any] | None = None
+    max_steps: int | None = None
 
     def __post_init__(self) -> None:
         size = checks.integer("action_dim", self.action_dim)
-        for name in "dynamics", "cost", "reset", "observe", "done":
+        for name in "dynamics", "cost", "reset", "observe", "done", "signals", "error":
             value = getattr(self, name)
-            if not callable(value) and not (value is None and name in ("observe", "done")):
+            if not callable(value) and not (value is None and name not in ("dynamics", "cost", "reset")):
                 raise ValueError(f"{name} must be a function, got {value!r}")
         if (self.low is None) != (self.high is None):
             raise ValueError(f"low and high must be given together, got low={self.low} and high={self.high}")
@@ -58,23 +68,49 @@ class Problem:
 
     def start(self, key: PRNGKeyArray) -> PyTree:
         """A first state, with arrays in place of Python numbers."""
+        key, signal_key = (key, key) if self.signals is None else jax.random.split(key)
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), self.reset(key))
         if not ravel(state).size:
             raise ValueError("reset returned no floating-point array, so nothing can be differentiated")
-        return state
+        if self.signals is None:
+            return state
+        return state, jax.tree.map(lambda x: jnp.asarray(x, float), self.signals(signal_key))
+
+    def parts(self, state: PyTree) -> tuple[PyTree, tuple[PyTree, ...]]:
+        """The plant's own state, and the last arguments of the user's functions: the signal, or none."""
+        return (state, ()) if self.signals is None else (state[0], (state[1],))
+
+    def move(self, key: PRNGKeyArray, state: PyTree, action: Action) -> PyTree:
+        """The next state, differentiable in both modes. In training a signal stands still."""
+        return derivatives.call(self._mode, self._move, key, state, action)
+
+    def charge(self, state: PyTree, action: Action, following: PyTree) -> Float[Array, ""]:
+        """The cost of a step."""
+        own, signal = self.parts(state)
+        return conform("cost", self.cost(own, action, self.parts(following)[0], *signal), jnp.zeros(()))
 
     def step(
         self, key: PRNGKeyArray, state: PyTree, action: Action
     ) -> tuple[PyTree, Float[Array, ""], Bool[Array, ""]]:
         """The next state, the cost, and whether the episode has ended."""
-        following = conform("the state from dynamics", self.dynamics(key, state, action), state)
-        cost = conform("cost", self.cost(state, action, following), jnp.zeros(()))
-        done = False if self.done is None else self.done(following)
-        return following, cost, conform("done", done, jnp.asarray(False))
+        following = self.move(key, state, action)
+        done = False if self.done is None else self.done(self.parts(following)[0])
+        return following, self.charge(state, action, following), conform("done", done, jnp.asarray(False))
 
     def actor_inputs(self, state: PyTree) -> Float[Array, " observed"]:
         """What the actor sees, as one vector."""
-        return ravel(state if self.observe is None else self.observe(state), discrete=True)
+        own, signal = self.parts(state)
+        return ravel((own if self.observe is None else self.observe(own), signal), discrete=True)
+
+    def _move(self, key: PRNGKeyArray, state: PyTree, action: Action) -> PyTree:
+        own, signal = self.parts(state)
+        following = conform("the state from dynamics", self.dynamics(key, own, action, *signal), own)
+        return (following, *signal) if signal else following
+
+    @functools.cached_property
+    def _mode(self) -> derivatives.Mode:
+        key, action = jax.eval_shape(lambda: (jax.random.key(0), jnp.zeros(self.action_dim)))
+        return derivatives.offered("dynamics", self._move, key, jax.eval_shape(self.start, key), action)
 
     def inputs(self, state: PyTree) -> Float[Array, " inputs"]:
         """What the critic sees: `actor_inputs`, and if that is an observation, the whole state after it."""
@@ -86,7 +122,10 @@ class Problem:
 
 
 def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
-    """`value` with the structure, shapes and dtypes of `like`. One number may come in any rank."""
+    """`value` with the structure, shapes and dtypes of `like`. One number may come in any rank.
+
+    A vector may stand for a matrix of one column.
+    """
 
     def leaf(path: Any, expected: Any, given: Any) -> Array:
         where = name + jax.tree_util.keystr(path)
@@ -105,7 +144,8 @@ def conform(name: str, value: PyTree, like: PyTree) -> PyTree:
             array = given.astype(expected.dtype)
         else:
             array = values.whole(where, given, expected.dtype)
-        if array.shape != expected.shape and not array.size == expected.size == 1:
+        column = array.ndim == 1 and expected.shape == (array.size, 1)
+        if array.shape != expected.shape and not column and not array.size == expected.size == 1:
             raise ValueError(f"{where} has shape {array.shape}, expected {expected.shape}")
         return array.reshape(expected.shape)
 

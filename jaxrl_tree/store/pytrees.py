@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl_tree.core.ravel import is_key
 from jaxrl_tree.core.xla.table import Table
-from jaxrl_tree.store import file, kinds, migrations
+from jaxrl_tree.store import controllers, file, kinds, migrations
 from jaxrl_tree.store.document import ROOT, Part
 from jaxrl_tree.store.file import PathLike
 
@@ -73,6 +73,7 @@ def restore(path: PathLike, document: Part, like: Any = None, *, plain: bool = F
     try:
         if like is None:
             return _build(document, ROOT, plain, False)
+        like = controllers.matched(document, like, lambda part, name: _build(part, name, False, True))
         _compare(document, describe(like, values=False))
         return _fill(document, like, ROOT)
     except kinds.Foreign as error:

@@ -2,7 +2,15 @@
 
 from jaxrl_tree.tasks import bandits, families, few_shot, tables, thrower
 from jaxrl_tree.tasks.gymnax_adapter import from_gymnax
-from jaxrl_tree.tasks.plants import TEXTBOOK_POLE, cart_pole, linear, two_rotor, unstable_matrices
+from jaxrl_tree.tasks.plants import (
+    TEXTBOOK_POLE,
+    cart_pole,
+    linear,
+    reactor,
+    servo,
+    two_rotor,
+    unstable_matrices,
+)
 
 __all__ = [
     "TEXTBOOK_POLE",
@@ -12,6 +20,8 @@ __all__ = [
     "few_shot",
     "from_gymnax",
     "linear",
+    "reactor",
+    "servo",
     "tables",
     "thrower",
     "two_rotor",

@@ -1,4 +1,4 @@
-"""A gymnax environment as a `dhp.Problem`."""
+"""A gymnax environment as a `dhp.Problem`, which `episodes` takes too."""
 
 from typing import Any
 
@@ -25,8 +25,8 @@ def from_gymnax(environment: Any, params: Any = None) -> dhp.Problem:
     params = env.default_params if params is None else params
     space = env.action_space(params)
     if not isinstance(space, gymnax.environments.spaces.Box):
-        raise ValueError(f"{env.name} has {type(space).__name__} actions, but DHP needs a continuous Box")
-    env = env.with_transition_gradients()
+        raise ValueError(f"{env.name} has {type(space).__name__} actions, expected a continuous Box")
+    env = env.with_transition_gradients() if env.supports_transition_gradients else env
 
     def reset(key: PRNGKeyArray) -> PyTree:
         return {"state": env.reset_env(key, params)[1], "reward": 0.0, "done": False}
@@ -45,4 +45,5 @@ def from_gymnax(environment: Any, params: Any = None) -> dhp.Problem:
         done=lambda s: s["done"],
         low=low,
         high=high,
+        max_steps=int(params.max_steps_in_episode),
     )

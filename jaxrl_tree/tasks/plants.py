@@ -1,4 +1,6 @@
-"""Plants to control: a random linear one, a cart-pole and a two-rotor craft."""
+"""Plants to control: a random linear one, a cart-pole, a two-rotor craft, a servo and a reactor."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -110,3 +112,91 @@ def two_rotor(noise: float = 1.0) -> Plant:
         high=15.0,
         noise=noise * jnp.repeat(jnp.array([0.002, 0.01]), 3),
     )
+
+
+def servo() -> Plant:
+    """A DC motor that follows an angle, in steps of 5 ms. Only the angle is measured, to 1 mrad.
+
+    The state is (angle, speed, current) in SI units, the action is within +-24 V, and the signal is the
+    setpoint. The context is the winding's `resistance` (1 to 3 ohm) and the `load` (within +-0.1 N m).
+    """
+    dt, inertia, damping, torque, inductance = 0.005, 1e-3, 1e-3, 0.05, 0.02
+
+    def step(context: PyTree, state: Array, action: Array, setpoint: Array) -> Array:
+        def rates(state: Array) -> Array:
+            _, speed, current = state
+            turn = (torque * current - damping * speed - context["load"]) / inertia
+            surge = (action[0] - context["resistance"] * current - torque * speed) / inductance
+            return jnp.stack([speed, turn, surge])
+
+        return _runge_kutta(rates, state, dt)
+
+    def contexts(key: PRNGKeyArray) -> PyTree:
+        resistance, load = jax.random.uniform(key, (2,), minval=-1)
+        return {"resistance": 2 + resistance, "load": 0.1 * load}
+
+    return Plant(
+        step,
+        contexts,
+        cost=lambda s, u, after, setpoint: (after[0] - setpoint) ** 2 + 1e-4 * after[1] ** 2 + 1e-5 * u @ u,
+        reset=lambda key: jnp.array([1, 10, 3]) * jax.random.uniform(key, (3,), minval=-1),
+        action_dim=1,
+        low=-24.0,
+        high=24.0,
+        noise=1e-3,
+        dwell=300.0,
+        measure=lambda state: state[:1],
+        signals=lambda key: jax.random.uniform(key, minval=-1),
+        error=lambda state, setpoint: state[0] - setpoint,
+    )
+
+
+def reactor() -> Plant:
+    """A cooled, stirred reactor in steps of 3 s. Only its temperature is measured, to 0.1 K.
+
+    The constants are those of Seborg, Edgar and Mellichamp's exothermic reactor, which is unstable near
+    350 K. The state is (concentration in mol/L, temperature), the action is the coolant's temperature, and
+    the signal is the setpoint. The context is the share of `cooling` that fouling leaves (0.7 to 1), and the
+    concentration of the `feed` (0.85 to 1.15 mol/L).
+    """
+    dt, parts = 0.05, 4  # minutes
+    heat, transfer = 5e4 / 239, 5e4 / 23_900  # K per mol/L that reacts, and per minute
+
+    def step(context: PyTree, state: Array, action: Array, setpoint: Array) -> Array:
+        concentration, temperature = state
+        for _ in range(parts):  # the reaction is stiff when hot, so it is solved exactly within each part
+            rate = jnp.exp(jnp.log(7.2e10) - 8750 / temperature)
+            reacted = -concentration * jnp.expm1(-rate * dt / parts)
+            flow = 350 - temperature + context["cooling"] * transfer * (action[0] - temperature)
+            concentration += dt / parts * (context["feed"] - concentration) - reacted
+            temperature += dt / parts * flow + heat * reacted
+        return jnp.stack([concentration, temperature])
+
+    def contexts(key: PRNGKeyArray) -> PyTree:
+        cooling, feed = jax.random.uniform(key, (2,), minval=-1)
+        return {"cooling": 0.85 + 0.15 * cooling, "feed": 1 + 0.15 * feed}
+
+    return Plant(
+        step,
+        contexts,
+        cost=lambda s, u, after, setpoint: (after[1] - setpoint) ** 2 + 1e-3 * (u[0] - 290) ** 2,
+        reset=lambda key: (
+            jnp.array([0.5, 350]) + jnp.array([0.1, 5]) * jax.random.uniform(key, (2,), minval=-1)
+        ),
+        action_dim=1,
+        low=230.0,
+        high=350.0,
+        noise=0.1,
+        dwell=300.0,
+        measure=lambda state: state[1:],
+        process_noise=jnp.array([2e-4, 0.02]),
+        signals=lambda key: 350 + 5 * jax.random.uniform(key, minval=-1),
+        error=lambda state, setpoint: state[1] - setpoint,
+    )
+
+
+def _runge_kutta(rates: Callable[[Array], Array], state: Array, dt: float) -> Array:
+    first = rates(state)
+    second = rates(state + dt / 2 * first)
+    third = rates(state + dt / 2 * second)
+    return state + dt / 6 * (first + 2 * second + 2 * third + rates(state + dt * third))

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,12 +16,27 @@ PLANT = tasks.cart_pole()
 EPISODES, STEPS = 128, 500
 
 
+@pytest.fixture(scope="module", params=["estimator", "trained discerner"])
+def controller(request, policy):
+    discerner = None if request.param == "estimator" else context.Config.create(num_steps=100, leaves=0)
+    return control.attach_discerner(control.Config.create(discerner=discerner), KEY, PLANT, policy)[0]
+
+
 @pytest.fixture(scope="module")
-def controller():
-    config = control.Config.create(
-        policy=dhp.Config.create(num_steps=1500), discerner=context.Config.create(num_steps=100, leaves=0)
+def policy():
+    return control.train(control.Config.create(policy=dhp.Config.create(num_steps=1500)), KEY, PLANT)[
+        0
+    ].policy
+
+
+def test_the_pole_survives_jumps_from_position_and_angle_alone(policy):
+    plant = PLANT.replace(measure=lambda s: {"position": s[0], "angle": s[2]}, noise=0.002)
+    controller = control.attach_discerner(control.Config.create(), KEY, plant, policy)[0]
+    runs = jax.jit(jax.vmap(lambda key: control.simulate(controller, key, plant, STEPS)))(
+        jax.random.split(KEY, 64)
     )
-    return control.train(config, KEY, PLANT)[0]
+    assert survived(runs).mean() >= 0.95
+    assert np.abs(runs.estimate - runs.state)[:, 100:250, 3].mean() < 0.03
 
 
 def survived(run):
@@ -63,7 +79,7 @@ def test_a_loaded_controller_runs_a_rig_step_by_step_through_missing_readings(co
         state = np.asarray(step(truth, state, action))
         estimate = control.observe(loaded, PLANT, estimate, action, np.where(t % 5 == 4, np.nan, state))
     assert np.abs(state).max() < 0.1 and estimate.belief.skipped == 40
-    assert estimate.belief.params["gain"] == pytest.approx(-1.5, abs=0.3)
+    assert estimate.belief.params["gain"] == pytest.approx(-1.5, abs=0.6)  # at rest it shows no more
     with pytest.raises(ValueError, match=r"reading has shape \(3,\), expected \(4,\)"):
         control.observe(loaded, PLANT, estimate, action, np.zeros(3))
 
@@ -135,10 +151,46 @@ def test_init_and_a_run_cut_in_pieces_and_saved_are_train(tmp_path):
     assert control.update(config, first, KEY, plant)[0].policy.step == 1
 
 
-def test_a_controller_trains_and_runs_in_float64():
+def test_an_estimators_run_cut_in_two_is_train_and_loads_with_no_like(tmp_path):
+    config, plant = small()
+    config = config.replace(discerner=None)
+    whole, history = control.train(config, KEY, plant)
+    jaxrl_tree.save(
+        tmp_path / "half", control.run(config, control.init(config, KEY, plant), KEY, plant, 150)[0]
+    )
+    state, late = control.run(config, jaxrl_tree.load(tmp_path / "half"), KEY, plant, 150)
+    assert state.step == config.num_steps == 300 and late.discerner is history.discerner is None
+    chex.assert_trees_all_close(state.controller.discerner, whole.discerner, rtol=1e-3, atol=1e-5)
+    assert control.update(config, state, KEY, plant)[0].step == 301
+
+
+def test_files_with_a_trained_discerner_load_with_a_like_of_the_defaults(tmp_path):
+    _, plant = small()
+    configs = [
+        control.Config.create(policy=small()[0].policy, discerner=x) for x in (context.Config.create(), None)
+    ]
+
+    def everything(config):
+        state, history = control.run(config, control.init(config, KEY, plant), KEY, plant, 2)
+        return (
+            config,
+            state,
+            history,
+            control.simulate(state.controller, KEY, plant, 3).replace(guess_std=None),
+        )
+
+    saved, like = (jax.eval_shape(lambda config=config: everything(config)) for config in configs)
+    saved = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), saved)
+    jaxrl_tree.save(tmp_path / "all", saved)
+    found, expected = (jaxrl_tree.store.flatten(x) for x in (jaxrl_tree.load(tmp_path / "all", like), saved))
+    chex.assert_trees_all_equal(found, expected)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_controller_trains_and_runs_in_float64(trained):
     with jax.enable_x64():
         config, plant = small()
-        controller, _ = control.train(config, KEY, plant)
+        controller, _ = control.train(config if trained else config.replace(discerner=None), KEY, plant)
         run = control.simulate(controller, KEY, plant, 60, pushes=np.eye(60, 1))
         assert {leaf.dtype.name for leaf in jax.tree.leaves(run)} == {"float64"}
         assert np.abs(run.state[-10:]).max() < 0.05 and abs(run.guess[-1] - run.context[-1]) < 0.3

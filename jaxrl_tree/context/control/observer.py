@@ -1,4 +1,4 @@
-"""The state as seen through noisy sensors, when the model that filters them is itself being discerned.
+"""The paper's closed loop: a trained discerner guesses the context, and an observer filters the state.
 
 Predicting from the raw last reading biases the discerner: the action depends on that reading's noise, and so
 does the prediction's error. A filtered state has no such fault, but it was filtered with some guess of the
@@ -11,8 +11,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxrl_tree.context import discerner
+from jaxrl_tree.context.control.controller import Controller
 from jaxrl_tree.context.control.plant import Plant, Vector
+from jaxrl_tree.context.discerner import Belief, Discerner, Info
 from jaxrl_tree.context.family import Family
+from jaxrl_tree.context.model import Program
 from jaxrl_tree.core.calibration import Calibration
 from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.dhp.problem import Action
@@ -22,6 +26,44 @@ from jaxrl_tree.filtering.two_stage import Filtered
 _LEAST_GAIN = 0.2  # the share of an innovation that is always believed
 _DISTURBANCE = 4.0  # an innovation of more standard deviations than this is believed more
 _PROBES = 64
+
+
+def refuse_hidden(plant: Plant) -> None:
+    """Raise if the plant needs the `Estimator`."""
+    for name in "measure", "signals":
+        if getattr(plant, name) is not None:
+            raise ValueError(
+                f"a trained discerner cannot be used with {name}=: leave discerner= out of the config"
+            )
+
+
+def start(controller: Controller, plant: Plant, reading: Vector) -> tuple[Belief, Filtered, Info]:
+    """From a first reading. What is missing from it is taken as the mean start."""
+    belief, missing = discerner.prior(_discerner(controller, plant)), ~jnp.isfinite(reading)
+    state = jnp.where(missing, controller.policy.units.state.centre[: len(reading)], reading)
+    info = Info(missing.all(), missing.sum(dtype=jnp.int32), jnp.asarray(False))
+    return belief, Filtered.of(state, ravel(belief.params)), info
+
+
+def advance(
+    controller: Controller, plant: Plant, belief: Belief, filtered: Filtered, action: Action, reading: Vector
+) -> tuple[Belief, Filtered, Info]:
+    """Guess the context, and then filter the state under that guess."""
+    belief, info = discerner.observe(_discerner(controller, plant), belief, (filtered, action), reading)
+    changed = jnp.zeros(()) if belief.changed is None else belief.changed
+    return belief, observe(plant, controller.slack, belief.params, (filtered, action), reading, changed), info
+
+
+def _discerner(controller: Controller, plant: Plant) -> Discerner:
+    """A discerner that was loaded with no model takes the plant's."""
+    trained = controller.discerner
+    assert isinstance(trained, Discerner)
+    if trained.model.program is not None:
+        return trained
+    mine = family(plant, controller.policy.units.action, controller.slack)
+    key = jax.random.key(0)
+    program, fixed = Program.of(mine, *jax.eval_shape(lambda: (mine.context(key), mine.inputs(key))))  # type: ignore[misc]
+    return trained.replace(model=trained.model.replace(program=program, fixed=fixed))
 
 
 def forecast(plant: Plant, context: PyTree, x: tuple[Filtered, Action]) -> Vector:
@@ -57,7 +99,7 @@ def family(plant: Plant, actions: Calibration, noise: Vector) -> Family:
 
 def _inputs(plant: Plant, actions: Calibration, key: PRNGKeyArray) -> tuple[Filtered, Action]:
     keys = jax.random.split(key)
-    state, context = plant.problem.start(keys[0])
+    state, context, _ = plant.draw(keys[0])
     action = actions.centre + actions.spread * jax.random.normal(keys[1], actions.centre.shape)
     return Filtered.of(ravel(state), ravel(context)), plant.problem.clip(action)
 
@@ -81,5 +123,5 @@ def errors(plant: Plant, key: PRNGKeyArray, actions: Calibration, mismatch: Arra
     found = jax.vmap(effects)(starts.state, tried, starts.context, jnp.roll(starts.context, 1, 0), signs)
     # Halved: a difference of two contexts has twice the variance of one, and filtering halves a reading's.
     of_context, carried = jnp.nanmean(found**2, 0) / 2
-    slack = mismatch * jnp.sqrt(of_context)
+    slack = jnp.hypot(mismatch * jnp.sqrt(of_context), plant.state_noise)
     return jnp.sqrt(noise**2 + carried + slack**2), slack

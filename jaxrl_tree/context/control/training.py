@@ -1,6 +1,8 @@
-"""Training a controller: first a policy by DHP, and then a discerner on next-state prediction."""
+"""Training a controller: a policy by DHP, and then its estimator, or a discerner on next-state prediction."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +11,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxrl_tree import dhp
 from jaxrl_tree.context import training as discerning
-from jaxrl_tree.context.control import observer
+from jaxrl_tree.context.control import estimator, observer
 from jaxrl_tree.context.control.controller import Config, Controller, with_networks
+from jaxrl_tree.context.control.estimator import Estimator
 from jaxrl_tree.context.control.plant import Plant, Vector
 from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import Struct
@@ -27,38 +30,42 @@ class State(Struct):
     Attributes:
         config: the policy's settings, with its networks.
         policy: the DHP learner over pairs (state, context).
-        discerner: the discerner's learner. It starts again when the policy is done, on actions of its size.
+        discerner: the `Estimator`, or a `context.State`. Each is made anew for the policy's actions.
         noise: the standard deviation of a prediction's error in the true context.
         slack: the part of it that is allowed to the model.
     """
 
     config: dhp.Config
     policy: dhp.State
-    discerner: discerning.State
+    discerner: Any
     noise: Vector
     slack: Vector
 
     @property
     def controller(self) -> Controller:
         """The result so far."""
-        return Controller(self.config, self.policy, self.discerner.discerner, self.slack)
+        part = self.discerner if isinstance(self.discerner, Estimator) else self.discerner.discerner
+        return Controller(self.config, self.policy, part, self.slack)
 
     @property
     def step(self) -> Int[Array, ""]:
         """The number of updates so far."""
-        return self.policy.step + self.discerner.step
+        return self.policy.step + (0 if isinstance(self.discerner, Estimator) else self.discerner.step)
 
     @property
     def diverged(self) -> Bool[Array, ""]:
         """Whether either learner has."""
-        return self.policy.diverged | self.discerner.diverged
+        return self.policy.diverged | (not isinstance(self.discerner, Estimator) and self.discerner.diverged)
 
 
 class History(Struct):
-    """What the updates of each learner did. From `update` and `run`, the one that rested has NaN."""
+    """What the updates of each learner did. From `update` and `run`, the one that rested has NaN.
+
+    An `Estimator` is not trained, so `discerner` is then None.
+    """
 
     policy: dhp.Info
-    discerner: discerning.Progress
+    discerner: discerning.Progress | None
 
 
 @sharding.local
@@ -72,13 +79,16 @@ def init(config: Config, key: PRNGKeyArray, plant: Plant) -> State:
     jacobians.refuse_detached(plant.problem, key_of_policy)
     learner = dhp.init(with_networks(config.policy, plant), key_of_policy, plant.problem)
     jacobians.refuse_flat(plant.problem, key_of_policy, learner.units)
-    return _hand_over(config, key, plant, learner)
+    return hand_over(config, key, plant, learner)
 
 
 @sharding.local
 @jax.jit
 def update(config: Config, state: State, key: PRNGKeyArray, plant: Plant) -> tuple[State, History]:
     """One update of the policy, or of the discerner once the policy has had `config.policy.num_steps`."""
+    if config.discerner is None:
+        policy, info = dhp.update(with_networks(config.policy, plant), state.policy, key, plant.problem)
+        return state.replace(policy=policy), History(info, None)
     return _update(config, state, plant, key, key, key)
 
 
@@ -99,6 +109,13 @@ def run(
         dhp.Diverged: if a learner has finished and diverged. Under `jit` or `vmap` it answers NaN instead.
     """
     num_steps = checks.integer("num_steps", num_steps, 0, loop.MAX_STEPS)
+    if config.discerner is None:
+        settings, key_of_policy = with_networks(config.policy, plant), jax.random.fold_in(key, _POLICY)
+        learner, info = dhp.run(
+            settings, state.policy, key_of_policy, plant.problem, num_steps, record=record, progress=progress
+        )
+        with _keeping(learner):
+            return hand_over(config, key, plant, learner), History(info, None)
     state, history = _run(config, state, key, plant, num_steps, record, progress)
     steering.report(state.config, key, plant.problem, state.policy, state, history)
     family = observer.family(plant, state.policy.units.action, state.noise)
@@ -116,20 +133,26 @@ def train(
 
     Raises:
         ValueError: if the plant's Jacobians are zero.
-        dhp.Diverged: as `run` does.
+        dhp.Diverged: as `run` does. Any error after the policy was trained carries it, as `error.policy`.
     """
+    if config.discerner is not None:
+        observer.refuse_hidden(plant)
+    estimator.refuse_unfit(plant)
     settings, key_of_policy = with_networks(config.policy, plant), jax.random.fold_in(key, _POLICY)
     learner, history = dhp.train(settings, key_of_policy, plant.problem, progress=progress)
-    controller, discerner_history = attach_discerner(config, key, plant, learner, progress=progress)
+    with _keeping(learner):
+        controller, discerner_history = attach_discerner(config, key, plant, learner, progress=progress)
     return controller, History(history, discerner_history)
 
 
 @sharding.local
 def attach_discerner(
     config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State, *, progress: bool = False
-) -> tuple[Controller, discerning.Progress]:
+) -> tuple[Controller, discerning.Progress | None]:
     """The second half of `train`. Pass it `controller.policy` when only the sensors have changed."""
-    state, settings = _hand_over(config, key, plant, learner), config.discerner
+    state, settings = hand_over(config, key, plant, learner), config.discerner
+    if settings is None or isinstance(state.discerner, Estimator):
+        return state.controller, None
     family, key = (
         observer.family(plant, learner.units.action, state.noise),
         jax.random.fold_in(key, _DISCERNER),
@@ -140,8 +163,26 @@ def attach_discerner(
     return state.replace(discerner=trained).controller, history
 
 
-def _hand_over(config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State) -> State:
-    """Start a discerner on actions of the size that this policy takes."""
+@contextlib.contextmanager
+def _keeping(learner: dhp.State) -> Iterator[None]:
+    """Let no failure of a later stage, Ctrl-C included, lose the policy."""
+    try:
+        yield
+    except BaseException as error:
+        error.policy = learner  # type: ignore[attr-defined]
+        error.add_note("The trained policy is this error's .policy: pass it to control.attach_discerner.")
+        raise
+
+
+def hand_over(config: Config, key: PRNGKeyArray, plant: Plant, learner: dhp.State) -> State:
+    """Make an estimator, or start a discerner, for actions of the size that this policy takes."""
+    if config.discerner is None:
+        made = estimator.measure(
+            jax.random.fold_in(key, _PROBES), plant, learner.units.action, config.mismatch
+        )
+        slack = made.slack * made.units.spread[len(made.low) :]
+        return State(with_networks(config.policy, plant), learner, made, slack, slack)
+    observer.refuse_hidden(plant)
     noise, slack = observer.errors(
         plant, jax.random.fold_in(key, _PROBES), learner.units.action, config.mismatch
     )
@@ -176,11 +217,11 @@ def _update(config: Config, state: State, plant: Plant, *keys: PRNGKeyArray) -> 
         policy, info = dhp.update(settings, carry[0].policy, keys[0], plant.problem)
         return carry[0].replace(policy=policy), carry[1].replace(policy=info)
 
-    def hand_over(state: State) -> State:
+    def finish(state: State) -> State:
         policy = steering.judge(settings, state.policy, jax.random.fold_in(keys[1], _POLICY), plant.problem)
         # The model is traced anew, and must keep the structure that the loop carries.
         return jax.tree.unflatten(
-            jax.tree.structure(state), jax.tree.leaves(_hand_over(config, keys[1], plant, policy))
+            jax.tree.structure(state), jax.tree.leaves(hand_over(config, keys[1], plant, policy))
         )
 
     def discern(carry: tuple[State, History]) -> tuple[State, History]:
@@ -194,4 +235,4 @@ def _update(config: Config, state: State, plant: Plant, *keys: PRNGKeyArray) -> 
     blank = jax.eval_shape(lambda: discern(steer((state, History(None, None))))[1])  # type: ignore[arg-type]
     early = state.policy.step < settings.num_steps
     state, info = once(~early, discern, once(early, steer, (state, jax.tree.map(rested, blank))))
-    return once(early & (state.policy.step == settings.num_steps), hand_over, state), info
+    return once(early & (state.policy.step == settings.num_steps), finish, state), info

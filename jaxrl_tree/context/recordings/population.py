@@ -17,7 +17,8 @@ from jaxrl_tree.context.model import MAX_PARAMS, Signature
 from jaxrl_tree.context.recordings import mixed_effects
 from jaxrl_tree.context.recordings.linear import Groups
 from jaxrl_tree.context.recordings.rows import Recordings, Rows, by_name, is_list, read
-from jaxrl_tree.core import checks, sketch, values
+from jaxrl_tree.core import checks, derivatives, sketch, values
+from jaxrl_tree.core.pytree import take
 from jaxrl_tree.core.ravel import ravel, unravel
 
 Function = Callable[[PyTree, PyTree], Any]
@@ -191,8 +192,9 @@ def _outputs(model: Function, signature: Signature, params: Array, xs: PyTree) -
     """The Jacobian and the output at each row, which has parameters of its own."""
 
     def twice(flat: Array, x: PyTree) -> tuple[Array, Array]:
-        return (model(unravel(flat, signature.like), x).ravel(),) * 2
+        return (derivatives.call(mode, model, unravel(flat, signature.like), x).ravel(),) * 2
 
+    mode = derivatives.offered("model", lambda *row: model(*row), signature.like, take(xs, 0), moving=1)
     return jax.vmap(jax.jacfwd(twice, has_aux=True))(params, xs)
 
 

@@ -7,7 +7,7 @@ made of primitives known to work get the mark.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -17,7 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from jaxrl_tree.core import device, linalg
-from jaxrl_tree.core.pytree import hoist
+from jaxrl_tree.core.pytree import equations, hoist
 
 T = TypeVar("T")
 
@@ -52,13 +52,6 @@ def enabled() -> bool:
     return _ENABLED.value and device.on_cpu()
 
 
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 def _fusible(equation: core.JaxprEqn) -> bool:
     name, shapes = equation.primitive.name, [getattr(v.aval, "shape", ()) for v in equation.invars]
     if name == "dot_general":  # a matrix times a vector needs no library call; two vectors are a reduction
@@ -73,7 +66,7 @@ def _fusible(equation: core.JaxprEqn) -> bool:
 
 def obstacles(jaxpr: core.Jaxpr) -> set[str]:
     """The primitives that keep this program from becoming one kernel."""
-    return {equation.primitive.name for equation in _equations(jaxpr) if not _fusible(equation)}
+    return {equation.primitive.name for equation in equations(jaxpr) if not _fusible(equation)}
 
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
