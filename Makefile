@@ -29,10 +29,15 @@ bench: $(VENV)/.experiments $(VENV)/.peers
 	$(RUN) experiments.bench $(ARGS)
 	$(RUN) experiments.bench_context
 
-# Over an hour on 2 cores. The tables are printed and kept in results/; the pictures in docs/ are replaced.
+# Some hours on 2 cores. The tables are printed and kept in results/; the pictures in docs/ are replaced.
 reproduce: $(VENV)/.experiments $(VENV)/.peers
-	for name in demo tree_figures stress few_trials kiln tuning table rig control damage wear memory populations; do $(RUN) experiments.$$name || exit; done
+	for name in demo tree_figures stress few_trials kiln tuning table rig control wear memory populations joined; do $(RUN) experiments.$$name || exit; done
 	$(RUN) experiments.bandits --methods default paper MLP Thompson SmoothCB CATS constant uniform
+	$(RUN) experiments.damage --seeds 8
+	$(RUN) experiments.sensors $(addprefix --csv ,$(wildcard $(DATA)/cascaded_tanks.csv))
+	$(RUN) experiments.dhp_peers --methods DHP SAC PPO
+	$(RUN) experiments.episodes --methods tree SAC PPO
+	$(RUN) experiments.robots --seeds 5 --methods tree SAC
 	$(RUN) experiments.discerners --seeds 8
 	$(RUN) experiments.learned --seeds 3
 	$(RUN) experiments.thrower --seeds 8

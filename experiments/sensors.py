@@ -136,30 +136,48 @@ def flow(logs: Array, levels: Array, pump: Array) -> Array:
 
 
 def tanks(columns: dict[str, np.ndarray], flags: Flags, report: Report) -> None:
-    """Constants from a simulation fit to the training record. All else is left to the estimator."""
+    """The constants are fitted to the training record by simulation, and the noises by its forecasts."""
 
     @jax.jit
     def misses(point: Array) -> Array:
         def step(levels: Array, pump: Array) -> tuple[Array, Array]:
             return flow(point[:4], levels, pump[None]), levels[1]
 
-        return jnp.nan_to_num(jax.lax.scan(step, point[4:], jnp.asarray(columns["uEst"]))[1] - columns["yEst"])
+        return jnp.nan_to_num(
+            jax.lax.scan(step, point[4:], jnp.asarray(columns["uEst"]))[1] - columns["yEst"]
+        )
 
     first = np.append(np.log([0.2] * 4), [5, 5])
     fit = scipy.optimize.least_squares(misses, first, jax.jit(jax.jacfwd(misses))).x
-    plant = control.Plant(
-        flow,
-        lambda key: fit[:4] + 0.2 * jax.random.normal(key, (4,)),
-        None,
-        lambda key: jax.random.uniform(key, (2,), minval=2, maxval=FULL),
-        1,
-        measure=lambda levels: levels[1],
-    )
+
+    @jax.jit
+    def forecasts(key: PRNGKeyArray, logs: Array, pump: Array, level: Array) -> tuple[Array, Array]:
+        """Their errors and standard deviations. `logs` has the constants and the sizes of three noises."""
+        plant = control.Plant(
+            flow,
+            lambda key: logs[:4] + 0.2 * jax.random.normal(key, (4,)),
+            None,
+            lambda key: jax.random.uniform(key, (2,), minval=2, maxval=FULL),
+            1,
+            noise=jnp.exp(logs[4]),
+            measure=lambda levels: levels[1],
+            process_noise=jnp.exp(logs[5:]),
+        )
+        track = control.track(control.Estimator.create(key, plant, pump), plant, pump, level)
+        return (track.forecast - level)[2:], track.forecast_std[2:]
+
+    def rms(noises: np.ndarray) -> float:
+        return np.sqrt(
+            np.nanmean(
+                forecasts(jax.random.key(0), np.append(fit[:4], noises), columns["uEst"], columns["yEst"])[0]
+                ** 2
+            )
+        )
+
+    noises = scipy.optimize.minimize(rms, np.log([0.02] * 3), method="Nelder-Mead", options={"maxfev": 60}).x
     found = []
     for key in flags.keys():  # noqa: SIM118
-        estimator = control.Estimator.create(key, plant, columns["uEst"])
-        track = control.track(estimator, plant, columns["uVal"], columns["yVal"])
-        miss, std = (track.forecast - columns["yVal"])[2:], track.forecast_std[2:]
+        miss, std = forecasts(key, np.append(fit[:4], noises), columns["uVal"], columns["yVal"])
         found.append((np.sqrt(np.nanmean(miss**2)), 100 * covered(miss, std)))
     rmse, rate = np.transpose(found)
     report.table("tanks", [{"one-step RMSE": interval(rmse, 4), "coverage %": interval(rate, 0)}])

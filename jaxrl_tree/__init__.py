@@ -1,13 +1,14 @@
 """Online reinforcement learning that copes with change: behaviour trees, DHP and context discerners."""
 
 from jaxrl_tree import context, dhp, episodes, stats, sweep, tree
-from jaxrl_tree.agents import Agent, Pilot, Tracker
+from jaxrl_tree.agents import Agent, EpisodicAgent, Pilot, Tracker
 from jaxrl_tree.core.loop import Record
 from jaxrl_tree.core.xla.fusion import set_fusion
 from jaxrl_tree.store import load, save
 
 __all__ = [
     "Agent",
+    "EpisodicAgent",
     "Pilot",
     "Record",
     "Tracker",

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import chex
 import flax.linen as nn
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ import optax
 import pytest
 
 import jaxrl_tree
-from jaxrl_tree import Agent, context, dhp, store, sweep, tree
+from jaxrl_tree import Agent, EpisodicAgent, Pilot, context, dhp, episodes, store, sweep, tree
 from jaxrl_tree.baselines import filters
 from jaxrl_tree.context import control
 
@@ -159,6 +160,7 @@ def dhp_answers(config, state):
 
 
 def trained_controller(name):
+    """The files have a trained discerner, and this is the `like` of the defaults, which has none."""
     controller = control.train(control.Config.create(), KEY, PLANT)[0]
     return {name: controller, f"{name}-estimate": control.start(controller, PLANT, jnp.ones(1))}
 
@@ -166,7 +168,7 @@ def trained_controller(name):
 def controller_answers(controller, estimate):
     action = control.act(controller, PLANT, estimate)
     estimate = control.observe(controller, PLANT, estimate, action, 1 + 0.12 * action)
-    return {"action": action, "guess": estimate.belief.params, "state": estimate.filtered.state}
+    return {"action": action, "guess": estimate.belief.params, "state": estimate.flat}
 
 
 KINDS = {
@@ -220,6 +222,37 @@ def test_a_saved_beliefs_covariance_is_the_one_that_its_state_gives(version):
         np.testing.assert_allclose(
             held.covariance, context.observe(rule, held, x, y)[0].covariance, rtol=1e-3, atol=1e-12
         )
+
+
+SENSED = PLANT.replace(measure=lambda s: 2 * s[0])
+SMALL = episodes.Config.create(capacity=250, depth=1, rounds=1)
+LINE = episodes.Environment(
+    lambda key: 2 * (jax.random.normal(key, (1,)),),
+    lambda key, x, u: (x + u, x + u, -x @ x, False),
+    [-1.0],
+    [1.0],
+    5,
+)
+
+
+def later_answers(version):
+    pilot, (config, state) = (
+        Pilot.load(path(version, "pilot"), SENSED),
+        jaxrl_tree.load(path(version, "episodes")),
+    )
+    agent = EpisodicAgent.load(path(version, "episodic"), gymnasium.make("Pendulum-v1"))
+    return {
+        "pilot": pilot.step(1.7).tolist(),
+        "episodes": episodes.run(config, state, KEY, LINE, 3)[1].reward.tolist(),
+        "episodic": agent.act([1.0, 0.0, 0.5]).tolist(),
+    }
+
+
+@pytest.mark.parametrize("version", range(5, store.VERSION + 1))
+def test_a_pilot_and_episodic_learners_open_and_give_the_answers_that_they_gave(version):
+    expected = json.loads((SAVED / str(version) / "later.json").read_text())
+    for name, found in later_answers(version).items():
+        np.testing.assert_allclose(found, expected[name], atol=2e-3)
 
 
 def walk(key, rate, mode):
@@ -356,6 +389,15 @@ def write(version):
         jaxrl_tree.save(path(version, "learned"), discerner := context.learn(KEY, units))
         found = {name: x.tolist() for name, x in learned_answers(discerner).items()}
         (SAVED / str(version) / "learned.json").write_text(json.dumps(found) + "\n")
+    if not path(version, "pilot").exists():
+        pilot = Pilot(control.train(control.Config.create(policy=DHP), KEY, SENSED)[0], SENSED)
+        pilot.step(2.0)
+        pilot.save(path(version, "pilot"))
+        jaxrl_tree.save(path(version, "episodes"), (SMALL, episodes.train(SMALL, KEY, LINE, 1100)[0]))
+        episodic = EpisodicAgent(gymnasium.make("Pendulum-v1"), config=SMALL)
+        episodic.learn(1110)
+        episodic.save(path(version, "episodic"))
+        (SAVED / str(version) / "later.json").write_text(json.dumps(later_answers(version)) + "\n")
     if not path(version, "agent").exists():
         agent = Agent(TREES["tree"], seed=1, state=opened(version, "tree")["tree"], max_pending=3, log=True)
         tickets = [agent.ask([x])[0] for x in (0.1, 0.2, 0.3, 0.4)]

@@ -118,6 +118,12 @@ class Calibrator(Calibration):
             jnp.zeros(size, jnp.int32),
         )
 
+    @classmethod
+    def final(cls, units: Calibration) -> Self:
+        """With units that were measured elsewhere."""
+        support = jnp.where(units.spread > 0, _WATCH, 0).astype(jnp.int32)
+        return cls.blank(len(support)).replace(centre=units.centre, spread=units.spread, support=support)
+
     @property
     def waiting(self) -> Bool[Array, ""]:
         """Whether any coordinate still needs its units."""

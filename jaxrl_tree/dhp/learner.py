@@ -214,8 +214,10 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
     def batched(weights: PyTree, s: PyTree, keys: PRNGKeyArray) -> equations.Transition:
         return jax.vmap(step, (None, 0, 0, 0))(weights, s, keys, emphasis)
 
-    fine = config.fine or problem.error is not None
-    emphasis = _emphasis(config, state, estimate(state.critic.weights)) if fine else jnp.ones(config.batch)
+    power = 2 if problem.error is not None else 1 if config.fine else 0
+    emphasis = (
+        _emphasis(config, state, power, estimate(state.critic.weights)) if power else jnp.ones(config.batch)
+    )
     costates = functools.partial(jax.vmap(critic), weight=emphasis)
     done = config.improve(
         state.actor, state.critic, batched, state.episodes, keys[1:], costates, estimate, supervise
@@ -253,7 +255,9 @@ def update(config: Config, state: State, key: PRNGKeyArray, problem: Problem) ->
     )  # type: ignore[call-arg]
 
 
-def _emphasis(config: Config, state: State, costates: Float[Array, "batch n"]) -> Float[Array, " batch"]:
+def _emphasis(
+    config: Config, state: State, power: float, costates: Float[Array, "batch n"]
+) -> Float[Array, " batch"]:
     """Each episode's weight in an update: the more, the nearer it is to rest.
 
     The best policy is best from every state, so weights do not move it. Without them, ringing at a tenth of
@@ -262,7 +266,7 @@ def _emphasis(config: Config, state: State, costates: Float[Array, "batch n"]) -
     """
     size = jnp.nan_to_num(jnp.linalg.norm(costates, axis=1))
     size = size / (size.mean() + 1e-30) + _NEAREST
-    weight = size ** (-2 * jnp.clip(4 * state.step.astype(float) / config.num_steps - 1, 0, 1))
+    weight = size ** (-power * jnp.clip(4 * state.step.astype(float) / config.num_steps - 1, 0, 1))
     return weight / (weight * size).mean()
 
 

@@ -90,10 +90,10 @@ class Problem:
         return conform("cost", self.cost(own, action, self.parts(following)[0], *signal), jnp.zeros(()))
 
     def step(
-        self, key: PRNGKeyArray, state: PyTree, action: Action
+        self, key: PRNGKeyArray, state: PyTree, action: Action, *, smooth: bool = True
     ) -> tuple[PyTree, Float[Array, ""], Bool[Array, ""]]:
-        """The next state, the cost, and whether the episode has ended."""
-        following = self.move(key, state, action)
+        """The next state, the cost, and whether the episode has ended. Only `smooth` needs a derivative."""
+        following = (self.move if smooth else self._move)(key, state, action)
         done = False if self.done is None else self.done(self.parts(following)[0])
         return following, self.charge(state, action, following), conform("done", done, jnp.asarray(False))
 

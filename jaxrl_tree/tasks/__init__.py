@@ -1,6 +1,6 @@
 """Problems to learn."""
 
-from jaxrl_tree.tasks import bandits, families, few_shot, tables, thrower
+from jaxrl_tree.tasks import bandits, environments, families, few_shot, tables, thrower
 from jaxrl_tree.tasks.gymnax_adapter import from_gymnax
 from jaxrl_tree.tasks.plants import (
     TEXTBOOK_POLE,
@@ -16,6 +16,7 @@ __all__ = [
     "TEXTBOOK_POLE",
     "bandits",
     "cart_pole",
+    "environments",
     "families",
     "few_shot",
     "from_gymnax",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
@@ -86,6 +87,14 @@ class Branches(Struct):
         links = Table.repeat(Link(*jnp.array([0, -1, 0, 1], jnp.int32)), 2 * pairs + 1)
         free = jnp.maximum(2 * (pairs - jnp.arange(pairs + 1, dtype=jnp.int32)) - 1, 0)
         return cls(links, free, jnp.int32(pairs))
+
+    @classmethod
+    def full(cls, depth: int) -> "Branches":
+        """A tree with every leaf at this depth. Its nodes lie level by level."""
+        level = np.repeat(np.arange(depth + 1), 2 ** np.arange(depth + 1))
+        index = np.arange(len(level))
+        ties = np.where(level < depth, 2 * index + 1, 0), (index - 1) // 2, level, 2 ** (depth - level)
+        return cls.root(depth).replace(links=Table.of(Link(*jnp.array(ties, jnp.int32))), spare=jnp.int32(0))
 
     @property
     def max_level(self) -> int:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.control.controller import Controller, steer
 from jaxrl_tree.context.control.estimation import Estimate, observe, start
+from jaxrl_tree.context.control.estimator import Estimator
 from jaxrl_tree.context.control.plant import Plant
 from jaxrl_tree.core import checks, loop, sharding
 from jaxrl_tree.core.pytree import Struct
@@ -53,7 +54,9 @@ class Trajectory(Struct):
 @jax.jit
 def act(controller: Controller, plant: Plant, estimate: Estimate) -> Action:
     """The action for the estimated state in the guessed context."""
-    return steer(controller, plant, estimate.flat, estimate.belief.params, estimate.course)
+    belief, part = estimate.belief, controller.discerner
+    context = part.familiar(belief.params, belief.changed) if isinstance(part, Estimator) else belief.params  # type: ignore[arg-type]
+    return steer(controller, plant, estimate.flat, context, estimate.course)
 
 
 @sharding.local

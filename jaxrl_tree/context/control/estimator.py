@@ -6,20 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxrl_tree.context.control.plant import Plant, Vector
 from jaxrl_tree.context.memory import Memory
 from jaxrl_tree.core import checks, sharding, sketch
 from jaxrl_tree.core.calibration import Calibration
 from jaxrl_tree.core.pytree import Struct
-from jaxrl_tree.core.ravel import ravel
+from jaxrl_tree.core.ravel import ravel, unravel
 from jaxrl_tree.core.xla.compilation import quick_jit
 from jaxrl_tree.filtering.kalman import Outputs
 
 MAX_SIZE = 128  # numbers in the state and the context together
 _SAMPLES, _LEAVES = 256, 16
 _PROBE_STEPS = 10
+_MARGIN = 0.02  # as a share of the sampled range, which falls a little short of the true one
 
 
 class Estimator(Struct):
@@ -28,6 +29,7 @@ class Estimator(Struct):
     Attributes:
         units: of the context and the state, end to end.
         low, high: the contexts, in those units, at which the model may be tried.
+        least, most: the range of those that were sampled, in the user's units.
         slack: the state's share of `mismatch`, in the same units.
         readings: the spread of each sensor's readings.
         actions: the usual ones.
@@ -37,6 +39,8 @@ class Estimator(Struct):
     units: Calibration
     low: Float[Array, " k"]
     high: Float[Array, " k"]
+    least: Float[Array, " k"]
+    most: Float[Array, " k"]
     slack: Vector
     readings: Outputs
     actions: Calibration
@@ -68,6 +72,14 @@ class Estimator(Struct):
     def sizes(self) -> tuple[int, int]:
         """The numbers in a context and in a state."""
         return len(self.low), len(self.slack)
+
+    def familiar(self, context: PyTree, changed: Array) -> PyTree:
+        """A guess as a policy should see it. After a jump it is kept near the contexts of its training.
+
+        A first guess far outside them can switch an actuator off, and no reading then corrects it.
+        """
+        margin = (self.most - self.least) * (_MARGIN + (1 - changed) ** 4)
+        return unravel(jnp.clip(ravel(context), self.least - margin, self.most + margin), context)
 
     def confine(self, z: Array) -> Array:
         """z, with the context that it begins with kept from `low` to `high`."""
@@ -132,6 +144,8 @@ def _measure(key: PRNGKeyArray, plant: Plant, actions: Calibration, mismatch: Ar
         Calibration(jnp.concatenate([context.centre, state.centre]), jnp.append(context.spread, spread)),
         context.standardise(low),
         context.standardise(high),
+        least,
+        most,
         mismatch * jnp.nan_to_num(effect) / spread,
         _first_positive(Calibration.of(sensed).spread, Calibration.of(moved).spread, plant.sensor_noise),
         actions,

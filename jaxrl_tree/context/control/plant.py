@@ -87,8 +87,18 @@ class Plant:
             keys = jax.random.split(key)
             return self.reset(keys[0]), self.contexts(keys[1])
 
+        def error(pair: PyTree, *signal: PyTree) -> Array:
+            return self.miss(ravel(pair[0]), *signal)
+
         return dhp.Problem(
-            dynamics, cost, reset, self.action_dim, low=self.low, high=self.high, signals=self.signals
+            dynamics,
+            cost,
+            reset,
+            self.action_dim,
+            low=self.low,
+            high=self.high,
+            signals=self.signals,
+            error=self.error and error,
         )
 
     def fixed(self, context: PyTree) -> dhp.Problem:
@@ -173,7 +183,7 @@ class Plant:
         """`measure` on a flat state, likewise."""
         return derivatives.call(self._modes[1], self._sense, vector)
 
-    def miss(self, vector: Vector, signal: PyTree) -> Array:
+    def miss(self, vector: Vector, signal: PyTree = None) -> Array:
         """`error` on a flat state."""
         assert self.error is not None
         return ravel(self.error(self.nested(vector), *_last(signal)))

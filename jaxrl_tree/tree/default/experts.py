@@ -151,11 +151,16 @@ def first(settings: Settings, dx: int, dy: int, value: Scalar, variance: Scalar)
 
 def heirs(settings: Settings, team: Experts, leader: Int[Array, ""]) -> Experts:
     """Copies of the leader that know nothing of the rewards."""
-    dy, dx = team.slope.shape[1:]
-    one, blank = take(team, leader), fresh(dx, dy, jnp.zeros(()), jnp.ones(()))
-    mean, slope = jnp.broadcast_to(one.mean, team.mean.shape), jnp.broadcast_to(one.slope, team.slope.shape)
-    noise = jnp.broadcast_to(_IMITATED_NOISE * jnp.eye(dy), team.noise.shape)
-    return blank.replace(mean=mean, slope=slope, noise=_bridled(settings, noise))
+    return taught(settings, *take((team.mean, team.slope), leader))
+
+
+def taught(settings: Settings, mean: Float[Array, " dy"], slope: Float[Array, "dy dx"]) -> Experts:
+    """Experts that all give this response."""
+    (dy, dx), noise = slope.shape, _IMITATED_NOISE * jnp.eye(len(mean))
+    mean, slope, noise = (jnp.broadcast_to(x, (COUNT, *x.shape)) for x in (mean, slope, noise))
+    return fresh(dx, dy, jnp.zeros(()), jnp.ones(())).replace(
+        mean=mean, slope=slope, noise=_bridled(settings, noise)
+    )
 
 
 def _bridled(settings: Settings, noise: Float[Array, "*experts dy dy"]) -> Float[Array, "*experts dy dy"]:
