@@ -85,3 +85,8 @@ def test_the_reference_lists_every_export_and_nothing_that_is_gone(package):
         operator.attrgetter(name)(module)
     with_sections = {name for name in module.__all__ if {name, f"{package}.{name}"} & listed().keys()}
     assert set(module.__all__) - with_sections <= {name.partition(".")[0] for name in names}
+
+
+def test_the_controllers_guide_has_no_example_that_is_left_out():
+    page = ROOT / "docs" / "control.md"
+    assert "```py\n" not in page.read_text() and "pilot.step" in code(page)
