@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_tree
-from jaxrl_tree import EpisodicAgent, dhp, episodes, tree
+from jaxrl_tree import EpisodicAgent, context, dhp, episodes, tree
 from jaxrl_tree.episodes import exploration, learner
 from jaxrl_tree.episodes.critic import Critic, Units
 from jaxrl_tree.episodes.replay import Replay, Transition
@@ -171,3 +171,25 @@ def test_an_agent_saved_within_an_episode_goes_on_exactly(tmp_path):
     assert cut.learner.skipped == 1 and cut.greedy([1.0, 0.0, 0.0]) == pytest.approx(
         np.asarray(tree.greedy(*cut.policy, [1.0, 0.0, 0.0])), abs=1e-5
     )
+
+
+def test_an_informed_environment_observes_the_one_learned_number_that_matters():
+    def begin(key):
+        return {"x": jnp.zeros(1), "gain": jax.random.uniform(key, minval=-1)}, jnp.zeros(1)
+
+    def move(key, world, u):
+        x = world["x"] + world["gain"] * u
+        return world | {"x": x}, x, 0.0, False
+
+    rng, units = np.random.default_rng(seeds.seed()), {}
+    for unit, gain in enumerate(np.linspace(-1, 1, 100)):
+        xs = rng.uniform(-1, 1, (8, 2))
+        units[unit] = xs, gain * xs[:, 1:] + rng.normal(0, 0.01, (8, 1))
+    informed = episodes.inform(episodes.Environment(begin, move, [-1.0], [1.0]), context.learn(KEY, units))
+
+    def after_a_step(key):
+        world = informed.begin(key)[0]
+        return world[0]["gain"], informed.advance(key, world, jnp.array([0.8]))[1]
+
+    gains, seen = jax.jit(jax.vmap(after_a_step))(jax.random.split(KEY, 32))
+    assert seen.shape == (32, 2) and abs(np.corrcoef(gains, seen[:, 1])[0, 1]) > 0.98
