@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 
@@ -101,9 +102,20 @@ def plant(seed: int) -> tuple[np.ndarray, ...]:
     return a, b, lqr.riccati(a, b, np.eye(6), 1.0)[0]
 
 
+def draw(points: pd.DataFrame) -> Figure:
+    """Each task's median curves. Regulation's are cut at five times the optimal cost."""
+    figure = Figure((13, 6), layout="constrained")
+    for (name, task), ax in zip(points.groupby("task", sort=False), figure.subplots(2, 4).flat, strict=False):
+        for method, curve in task.groupby("method", sort=False):
+            ax.plot(curve["steps"], curve["return"].clip(-5 if TASKS[name].regulated else None), label=method)
+        ax.set(title=name, xlabel="steps", ylabel="median greedy return", xscale="log")
+        ax.legend(frameon=False)
+    return figure
+
+
 def main(flags: EpisodeFlags, report: Report) -> None:
-    rows, points, figure = [], [], Figure((13, 6), layout="constrained")
-    for name, ax in zip(flags.tasks[: 1 if flags.tiny else None], figure.subplots(2, 4).flat, strict=False):
+    rows, points = [], []
+    for name in flags.tasks[: 1 if flags.tiny else None]:
         task = TASKS[name]
         for method in flags.methods:
             stretch, curve, chosen = PPO_STEPS if method == "PPO" else 1, task.curve, {}
@@ -141,12 +153,9 @@ def main(flags: EpisodeFlags, report: Report) -> None:
             points += [
                 {"task": name, "method": method, "steps": a, "seconds": b, "return": c} for a, b, c in middle
             ]
-            ax.plot(middle[:, 0], np.maximum(middle[:, 2], -5 if task.regulated else -np.inf), label=method)
-            ax.set(title=name, xlabel="steps", ylabel="median greedy return", xscale="log")
-            ax.legend(frameon=False)
         report.table("returns", rows)
     report.table("curves", points)
-    report.figure("returns", figure)
+    report.figure("returns", draw(pd.DataFrame(points)))
 
 
 if __name__ == "__main__":
