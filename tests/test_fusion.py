@@ -76,7 +76,8 @@ def test_a_discerner_is_the_same_with_fusion_off():
 @cpu_only
 def test_one_switch_takes_the_hints_from_every_learner():
     config, plant, key = tree.Config.create(1, [-1.0], [1.0]), plants.cart_pole(), KEYS[0]
-    controller = jax.eval_shape(lambda: control.init(control.Config.create(), key, plant).controller)
+    configs = control.Config.create(discerner=context.Config.create()), control.Config.create()
+    controllers = jax.eval_shape(lambda: [control.init(each, key, plant).controller for each in configs])
     log, rig = (
         tree.Log.create(np.ones((3, 1)), np.ones((3, 1)), np.ones(3), np.ones(3)),
         jaxrl_tree.Agent(config),
@@ -85,13 +86,14 @@ def test_one_switch_takes_the_hints_from_every_learner():
         lambda _: tree.train(config, key, SINE, 5),
         lambda _: tree.fit(config, tree.init(config), key, log),
         lambda _: agent._learn_and_act(rig._packing, rig._latest[0][0], jnp.zeros((2, 10))),
-        lambda controller: context.evaluate(controller.discerner, key, _family(controller, plant), 1, 2),
-        lambda controller: control.simulate(controller, key, plant, 5),
+        lambda both: context.evaluate(both[0].discerner, key, _family(both[0], plant), 1, 2),
+        lambda both: control.simulate(both[0], key, plant, 5),
+        lambda both: control.simulate(both[1], key, plant, 5),
     ]
     for program in programs:
-        assert "xla_cpu_small_call" in str(jax.make_jaxpr(program)(controller))
+        assert "xla_cpu_small_call" in str(jax.make_jaxpr(program)(controllers))
         with unfused():
-            assert "xla_metadata" not in str(jax.make_jaxpr(program)(controller))
+            assert "xla_metadata" not in str(jax.make_jaxpr(program)(controllers))
     assert "xla_cpu_small_call" not in str(jax.make_jaxpr(lambda: young("create", key, fuse=False))())
 
 
