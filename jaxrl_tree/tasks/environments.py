@@ -8,7 +8,6 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from jaxrl_tree.episodes import Environment
 from jaxrl_tree.tasks import plants
 
-_POLE = plants.cart_pole()
 _TRACK, _FALLEN = 2.4, 0.20944  # CartPole-v1's limits, in m and rad
 
 Step = tuple[Array, Array, Array, Array]
@@ -21,7 +20,7 @@ def balance() -> Environment:
         return 2 * (_around(key, 0.05, 4),)
 
     def step(key: PRNGKeyArray, world: Array, action: Array) -> Step:
-        world = _POLE.step(plants.TEXTBOOK_POLE, world, action)
+        world = plants.cart_pole().step(plants.TEXTBOOK_POLE, world, action)
         return world, world, jnp.ones(()), (jnp.abs(world[0]) > _TRACK) | (jnp.abs(world[2]) > _FALLEN)
 
     return Environment(reset, step, [-1.0], [1.0], 500)
@@ -34,7 +33,7 @@ def swing_up() -> Environment:
         return world, jnp.stack([world[0], world[1], jnp.cos(world[2]), jnp.sin(world[2]), world[3]])
 
     def step(key: PRNGKeyArray, world: Array, action: Array) -> Step:
-        world = _POLE.step(plants.TEXTBOOK_POLE, world, action)
+        world = plants.cart_pole().step(plants.TEXTBOOK_POLE, world, action)
         return *seen(world), (1 + jnp.cos(world[2])) / 2, jnp.abs(world[0]) > _TRACK
 
     return Environment(
