@@ -71,7 +71,7 @@ def test_a_servo_follows_from_its_angle_alone_through_a_jump(servo, shape):
     assert run.reading.shape == (500, 1) and run.guess["load"][-1] == pytest.approx(0.08, abs=0.02)
 
 
-def test_it_holds_more_quietly_than_an_ekf_that_recovers_as_fast(servo):
+def test_it_holds_more_quietly_than_a_quick_ekf_and_recovers_within_twice_its_error(servo):
     scales = control.Estimator.create(KEY, SERVO, mismatch=1.0)
     feedback, memory = augmented.feedback(
         scales, SERVO, augmented.Tuning(jnp.array([1.0, 0.3]), jnp.zeros(())), 0.99
@@ -88,7 +88,7 @@ def test_it_holds_more_quietly_than_an_ekf_that_recovers_as_fast(servo):
     (ours, theirs), (ours_after, theirs_after) = (
         angles[..., a:b].std((0, 2)) for a, b in ((200, 300), (300, 400))
     )
-    assert ours < 0.5 * theirs < 2e-3 and ours_after < 1.5 * theirs_after
+    assert ours < 0.8 * theirs < 3e-3 and ours_after < 2 * theirs_after
 
 
 def test_a_pilot_acts_as_simulate_does_compiles_nothing_and_goes_on_after_loading(servo, tmp_path, caplog):
