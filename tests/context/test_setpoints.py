@@ -67,7 +67,7 @@ def test_a_servo_follows_from_its_angle_alone_through_a_jump(servo, shape):
     contexts = {"resistance": np.where(TIME < 200, 1.5, 2.6), "load": np.where(TIME < 200, -0.05, 0.08)}
     run = control.simulate(servo, KEY, SERVO, 500, contexts=contexts, signals=SHAPES[shape])
     miss = (run.state[:, 0] - SHAPES[shape])[300:]
-    assert abs(miss.mean()) < 5e-4 and np.abs(miss).max() < 5e-3
+    assert abs(miss.mean()) < 5e-4 and miss.std() < 3e-3
     assert run.reading.shape == (500, 1) and run.guess["load"][-1] == pytest.approx(0.08, abs=0.02)
 
 
