@@ -73,7 +73,7 @@ class Agent:
         """A snapshot of the tree, for any function in `tree`."""
         with self._lock:
             self._catch_up()
-            return jax.tree.map(jnp.copy, _unpack(self._packing, self._latest[0][0])[1])
+            return jax.tree.map(jnp.copy, resident.unpack(self._packing, self._latest[0][0])[1])
 
     @property
     def pending(self) -> list[int]:
@@ -231,7 +231,9 @@ class Agent:
         check_terms(self.config, state)
         contents = jax.tree.map(jnp.asarray, (self.config, state, np.int32(self._seed)))
         self._packing = Packing(contents)
-        self._latest = deque([(jax.tree.map(jnp.copy, _pack(self._packing, contents)), jnp.zeros(()))], 1)
+        self._latest = deque(
+            [(jax.tree.map(jnp.copy, resident.pack(self._packing, contents)), jnp.zeros(()))], 1
+        )
         self._steps = int(state.step)
         self._waiting = False
         # A call costs far more than a step, so the latest reward rides along with the next call.
@@ -329,10 +331,6 @@ class Agent:
     def _table(self, rows: list[list[float]], extra: int) -> np.ndarray:
         width = self.config.stimulus_dim + self.config.response_dim + extra
         return np.array(rows, float).reshape(-1, width)
-
-
-_pack = jax.jit(Packing.pack, static_argnums=0)
-_unpack = jax.jit(Packing.unpack, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

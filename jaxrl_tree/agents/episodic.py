@@ -188,7 +188,7 @@ class EpisodicAgent:
     def _hold(self, learner: episodes.Learner) -> None:
         self._learner, self._noise, self._steps = learner, np.asarray(learner.noise), int(learner.step)
         packing = Packing(self.policy)
-        self._tree = packing, _pack(packing, self.policy)
+        self._tree = packing, resident.pack(packing, self.policy)
 
     def _store(self) -> None:
         if rows := self._rows:
@@ -212,7 +212,6 @@ class EpisodicAgent:
 
 _init = jax.jit(learning.init, static_argnums=2)
 _lesson = jax.jit(learning.lesson)
-_pack = jax.jit(Packing.pack, static_argnums=0)
 
 
 @jax.jit

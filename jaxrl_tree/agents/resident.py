@@ -1,5 +1,6 @@
 """The call path of an object that changes: one message in, one compiled step, and one answer out."""
 
+import functools
 import math
 import threading
 from collections import deque
@@ -18,14 +19,17 @@ from jaxrl_tree.core.xla import fusion
 from jaxrl_tree.core.xla.packing import Packing
 from jaxrl_tree.store import pytrees
 
+pack = jax.jit(Packing.pack, static_argnums=0)
+unpack = jax.jit(Packing.unpack, static_argnums=0)
+
 
 class Resident:
     """A pytree on the device, and `step(pytree, message) -> (pytree, answer)`, compiled at once."""
 
     def __init__(self, step: Callable[[Any, Array], tuple[Any, Array]], first: PyTree, length: int) -> None:
-        self._packing = packing = Packing(first := jax.tree.map(jnp.asarray, first))
+        packing = Packing(first := jax.tree.map(jnp.asarray, first))
         self._dtype, self._lock = values.precision(), threading.Lock()
-        self._pack, self._unpack = jax.jit(packing.pack), jax.jit(packing.unpack)
+        self._pack, self._unpack = functools.partial(pack, packing), functools.partial(unpack, packing)
 
         def exchange(buffers: list[Array], message: Array) -> tuple[list[Array], Array]:
             held, answer = step(packing.unpack(buffers), message)

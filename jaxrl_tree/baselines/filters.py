@@ -21,7 +21,7 @@ from jaxrl_tree.context.model import Guess, Model, Outputs, measure
 from jaxrl_tree.core import checks, linalg, sharding
 from jaxrl_tree.core.pytree import Struct, select, static, take
 from jaxrl_tree.core.xla.compilation import quick_jit
-from jaxrl_tree.filtering import kalman
+from jaxrl_tree.filtering import gaussian_sum, kalman
 from jaxrl_tree.filtering.kalman import Moments, Projection, Scalar
 
 Grid = Mapping[str, Sequence[float]]
@@ -189,11 +189,11 @@ class IMM(_Rule):
         return jax.tree.map(lambda x: jnp.stack([x] * 4), broad), jnp.eye(4)[2]
 
     def opinion(self, model: Model, state: Any) -> Opinion:
-        merged = _merged(*state)
+        merged = gaussian_sum.collapse(*state)
         return Opinion(merged.mean, linalg.diagonal(merged.covariance))
 
     def uncertainty(self, model: Model, state: Any) -> Array:
-        return _merged(*state).covariance
+        return gaussian_sum.collapse(*state).covariance
 
     def observe(self, model: Model, state: Any, x: PyTree, y: Outputs) -> tuple[Any, Array]:
         (modes, chances), broad, odds = state, take(self.start(model)[0], 0), self.odds
@@ -207,7 +207,8 @@ class IMM(_Rule):
 
         def mode(shares: Array, jumped: Array, process: Scalar, outlier: Array) -> tuple[Moments, Scalar]:
             prior = kalman.predict(
-                _merged(modes, shares / shares.sum()), (process + declared) * jnp.ones_like(self.toward)
+                gaussian_sum.collapse(modes, shares / shares.sum()),
+                (process + declared) * jnp.ones_like(self.toward),
             )
             floor = self.floor + outlier * odds.outlier_noise**2
             forecast = _forecast(model, select(jumped > 0, broad, prior), x, y, floor)
@@ -434,13 +435,6 @@ def _correct(
         )
     posterior = kalman.update(prior, fit)
     return posterior.replace(mean=model.confine(posterior.mean, prior.mean)), fit
-
-
-def _merged(modes: Moments, shares: Float[Array, " 4"]) -> Moments:
-    """The Gaussian with a mixture's moments."""
-    offsets = modes.mean - (mean := linalg.matvec(modes.mean.T, shares))[None]
-    each = modes.covariance + linalg.outer(offsets, offsets)
-    return Moments(mean, functools.reduce(jnp.add, (shares[i] * each[i] for i in range(len(shares)))))
 
 
 def _linearise(model: Model, p: Guess, x: PyTree, y: Outputs) -> tuple[Outputs, Float[Array, "m n"]]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxrl_tree.context.closure import name_constants
 from jaxrl_tree.context.family import Family, wrapped
-from jaxrl_tree.core import checks, derivatives, device, linalg, sketch, values
+from jaxrl_tree.core import checks, derivatives, device, linalg, values
 from jaxrl_tree.core.calibration import Calibration, root_mean_square
 from jaxrl_tree.core.pytree import Struct, static
 from jaxrl_tree.core.ravel import ravel, unravel
@@ -142,7 +142,7 @@ class Model(Struct):
     @property
     def terms(self) -> UInt32[Array, ""]:
         """A hash of the units that give p its meaning. It is never 0."""
-        return sketch.digest(jnp.concatenate([self.centre, self.scale])) | jnp.uint32(1)
+        return Calibration(self.centre, self.scale).terms
 
     def params(self, p: Float[Array, "*batch n"]) -> PyTree:
         """A guess as the user's pytree."""

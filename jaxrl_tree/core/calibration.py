@@ -5,8 +5,9 @@ from typing import Self
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxrl_tree.core import sketch
 from jaxrl_tree.core.pytree import Struct, put
 from jaxrl_tree.core.values import Precise
 
@@ -39,6 +40,11 @@ class Calibration(Struct):
         """The inverse of `standardise`."""
         centre, spread = (jnp.broadcast_to(x, scores.shape) for x in (self.centre, self.spread))
         return centre + spread * scores
+
+    @property
+    def terms(self) -> UInt32[Array, ""]:
+        """A hash of these units, to mark a state that has its meaning in them. It is never 0."""
+        return sketch.digest(jnp.concatenate([self.centre, self.spread])) | jnp.uint32(1)
 
     def part(self, start: int, stop: int) -> "Calibration":
         """That of some of the coordinates."""

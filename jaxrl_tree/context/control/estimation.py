@@ -135,13 +135,15 @@ def _part(controller: Controller | Estimator, plant: Plant) -> Any:
 
 @jax.jit
 def _is_foreign(estimator: Estimator, estimate: Estimate) -> Array:
-    return estimate.belief.terms != estimator.terms
+    return estimate.belief.terms != estimator.units.terms
 
 
 @jax.jit
 def _start(part: Any, plant: Plant, reading: Array, signal: Array) -> Estimate:
     if isinstance(part, Estimator):
-        estimate = _answer(part, plant, joint.start(part, plant, reading), reading, jnp.int32(0), part.terms)
+        estimate = _answer(
+            part, plant, joint.start(part, plant, reading), reading, jnp.int32(0), part.units.terms
+        )
     else:
         estimate = Estimate(*observer.start(part, plant, reading))
     if plant.signals is None and plant.error is None:
@@ -177,7 +179,7 @@ def _answer(
 ) -> Estimate:
     """In the user's units."""
     z, units, k = joint.posterior(estimator, state), estimator.units, len(estimator.low)
-    z = jax.tree.map(lambda x: jnp.where(terms == estimator.terms, x, jnp.nan), z)
+    z = jax.tree.map(lambda x: jnp.where(terms == estimator.units.terms, x, jnp.nan), z)
     mean = units.restore(z.mean)
     std = units.spread * jnp.sqrt(jnp.abs(linalg.diagonal(z.covariance)))
     (params, hidden), (params_std, hidden_std) = (unravel(x, plant.zeros[::-1]) for x in (mean, std))

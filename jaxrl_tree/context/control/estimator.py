@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from jaxrl_tree.context.control.plant import Plant, Vector
 from jaxrl_tree.context.memory import Memory
-from jaxrl_tree.core import checks, sharding, sketch
+from jaxrl_tree.core import checks, sharding
 from jaxrl_tree.core.calibration import Calibration
 from jaxrl_tree.core.pytree import Struct
 from jaxrl_tree.core.ravel import ravel, unravel
@@ -85,11 +85,6 @@ class Estimator(Struct):
         """z, with the context that it begins with kept from `low` to `high`."""
         k = len(self.low)
         return jnp.concatenate([jnp.clip(z[:k], self.low, self.high), z[k:]])
-
-    @property
-    def terms(self) -> UInt32[Array, ""]:
-        """A hash of the units that give a filter its meaning. It is never 0."""
-        return sketch.digest(jnp.concatenate([self.units.centre, self.units.spread])) | jnp.uint32(1)
 
 
 @sharding.local

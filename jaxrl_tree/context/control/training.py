@@ -151,7 +151,7 @@ def attach_discerner(
 ) -> tuple[Controller, discerning.Progress | None]:
     """The second half of `train`. Pass it `controller.policy` when only the sensors have changed."""
     state, settings = hand_over(config, key, plant, learner), config.discerner
-    if settings is None or isinstance(state.discerner, Estimator):
+    if settings is None:
         return state.controller, None
     family, key = (
         observer.family(plant, learner.units.action, state.noise),
